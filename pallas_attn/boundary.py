@@ -1,0 +1,96 @@
+"""The one door between a user's JAX program and a back end.
+
+Behind it, code is traced with 32-bit defaults and plain array types, whatever the caller's
+x64, promotion or `shard_map` settings. That matters most to kernels: called bare under
+`shard_map`, `plgpu.kernel` drops its outputs' varying axes and refuses a varying `jax.new_ref`.
+The door also gives every operation the same `vmap` and `grad` behaviour.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NoReturn, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
+
+Result = TypeVar("Result")
+
+_primitive = core.Primitive("pallas_attn")
+_primitive.multiple_results = True
+
+
+@contextlib.contextmanager
+def _default_numerics() -> Iterator[None]:
+    with (
+        jax.enable_x64(False),
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+    ):
+        yield
+
+
+# The jit traces and lowers an operation once, however many layers call it.
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _call(function: Callable[..., Any], options: Hashable, *operands: Any) -> Any:
+    leaves, tree = jax.tree.flatten(operands)
+
+    @jax.jit
+    def pallas_attn(*leaves: jax.Array) -> Any:
+        return function(options, *tree.unflatten(leaves))
+
+    with _default_numerics():
+        plain = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves]
+        jaxpr, result = jax.make_jaxpr(pallas_attn, return_shape=True)(*plain)
+    outputs = _primitive.bind(*leaves, jaxpr=jaxpr)
+    if varying := frozenset().union(*(jax.typeof(x).mat.varying for x in leaves)):
+        outputs = [lax.pcast(x, tuple(sorted(varying)), to="varying") for x in outputs]
+    return jax.tree.unflatten(jax.tree.structure(result), outputs)
+
+
+def call(function: Callable[..., Result], options: Hashable, *operands: Any) -> Result:
+    """Returns `function(options, *operands)`. `options` is static; `operands` are pytrees."""
+    return _call(function, options, *operands)  # type: ignore[no-any-return]
+
+
+def _abstract_eval(*_: Any, jaxpr: Any) -> tuple[Any, Any]:
+    return jaxpr.out_avals, jaxpr.effects
+
+
+def _lower(context: Any, *operands: Any, jaxpr: Any) -> Any:
+    plain = context.replace(avals_in=jaxpr.in_avals)
+    with _default_numerics():
+        outputs = mlir.lower_fun(core.jaxpr_as_fun(jaxpr), multiple_results=True)(plain, *operands)
+    if plain.tokens_out is not None:  # The interpreter's callbacks are ordered effects.
+        context.set_tokens_out(plain.tokens_out)
+    return outputs
+
+
+def _vmap(
+    operands: Sequence[jax.Array], axes: Sequence[int | None], *, jaxpr: Any
+) -> tuple[Any, list[int]]:
+    """Runs the calls one after another. Unmapped operands, such as a pool, are not copied."""
+    mapped = {i: jnp.moveaxis(operands[i], a, 0) for i, a in enumerate(axes) if a is not None}
+
+    def one(sliced: dict[int, jax.Array]) -> Any:
+        return _primitive.bind(*(sliced.get(i, x) for i, x in enumerate(operands)), jaxpr=jaxpr)
+
+    outputs = lax.map(one, mapped)
+    return outputs, [0] * len(outputs)
+
+
+def _refuse_derivative(*_: Any, **__: Any) -> NoReturn:
+    raise NotImplementedError(
+        "pallas_attn is for inference and has no derivatives. Apply jax.lax.stop_gradient to "
+        "its inputs, or train with jax.nn.dot_product_attention."
+    )
+
+
+_primitive.def_impl(lambda *operands, jaxpr: core.jaxpr_as_fun(jaxpr)(*operands))
+_primitive.def_effectful_abstract_eval(_abstract_eval)
+mlir.register_lowering(_primitive, _lower)
+batching.primitive_batchers[_primitive] = _vmap
+ad.primitive_jvps[_primitive] = _refuse_derivative

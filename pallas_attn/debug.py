@@ -1,0 +1,83 @@
+"""Checks on array values. They read arrays back to the host, so they are for debugging."""
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from pallas_attn import checks, masks
+from pallas_attn.cache import PagedKVCache, describe
+
+
+def _on_host(name: str, value: ArrayLike, *axes: int | str) -> np.ndarray:
+    if isinstance(value, jax.core.Tracer):
+        raise ValueError(
+            f"{name} is traced, so its values cannot be checked. Call this outside jax.jit, "
+            "or through jax.debug.callback."
+        )
+    with jax.ensure_compile_time_eval():
+        array = checks.integers(name, value)
+    checks.shape(name, array, axes)
+    return np.asarray(array, np.int64)
+
+
+def check_page_table(
+    cache: PagedKVCache,
+    page_table: ArrayLike,
+    kv_lens: ArrayLike,
+    *,
+    q_len: int = 1,
+    window: int | None = None,
+) -> None:
+    """Raises `ValueError` if attention would need a page that the table does not give it.
+
+    It finds negative lengths, lengths past the table and page ids outside the pool. Entries
+    past a length or left of the window may hold anything.
+
+    >>> import jax.numpy as jnp, pallas_attn as pa
+    >>> cache = pa.PagedKVCache.zeros(4, 16, 1, 64, jnp.bfloat16)
+    >>> pa.check_page_table(cache, [[3, -1]], [17])
+    Traceback (most recent call last):
+    ValueError: page_table[0, 1] is -1, but kv_lens[0] = 17 needs a page in [0, 4) there.
+    """
+    spec = describe(cache)
+    table = _on_host("page_table", page_table, "B", "max_pages")
+    lens = _on_host("kv_lens", kv_lens, len(table))
+    capacity = table.shape[1] * spec.page_size
+    for row in np.flatnonzero((lens < 0) | (lens > capacity)):
+        raise ValueError(
+            f"kv_lens[{row}] is {lens[row]}, but must be in [0, {capacity}]: page_table has "
+            f"{table.shape[1]} pages of {spec.page_size} tokens for each request."
+        )
+    q_len, window = checks.count("q_len", q_len), checks.optional_count("window", window)
+    with jax.ensure_compile_time_eval():
+        first = np.asarray(masks.first_key(jax.numpy.asarray(lens), q_len, window))
+    starts = np.arange(table.shape[1]) * spec.page_size
+    live = (starts + spec.page_size > first[:, None]) & (starts < lens[:, None])
+    for row, column in np.argwhere(live & ((table < 0) | (table >= spec.num_pages))):
+        raise ValueError(
+            f"page_table[{row}, {column}] is {table[row, column]}, but kv_lens[{row}] = "
+            f"{lens[row]} needs a page in [0, {spec.num_pages}) there."
+        )
+
+
+def check_slots(cache: PagedKVCache, slots: ArrayLike) -> None:
+    """Raises `ValueError` if `append_kv` would write a slot twice, or skip one past the pool.
+
+    Negative slots are padding, and pass.
+
+    >>> import jax.numpy as jnp, pallas_attn as pa
+    >>> pa.check_slots(pa.PagedKVCache.zeros(4, 16, 1, 64, jnp.bfloat16), [7, -1, -1, 7])
+    Traceback (most recent call last):
+    ValueError: slots holds 7 more than once, at [0, 3]. Give each token its own slot.
+    """
+    spec = describe(cache)
+    slots = _on_host("slots", slots, "N")
+    size = spec.num_pages * spec.page_size
+    for i in np.flatnonzero(slots >= size):
+        raise ValueError(f"slots[{i}] is {slots[i]}, past the pool's {size} slots. Pad with -1.")
+    values, counts = np.unique(slots[slots >= 0], return_counts=True)
+    for slot in values[counts > 1]:
+        raise ValueError(
+            f"slots holds {slot} more than once, at {np.flatnonzero(slots == slot).tolist()}. "
+            "Give each token its own slot."
+        )

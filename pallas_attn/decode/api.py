@@ -1,0 +1,202 @@
+"""`paged_decode`: checks a call and hands it to a back end."""
+
+from typing import Literal, TypedDict, Unpack, overload
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from pallas_attn import backends, boundary, checks
+from pallas_attn.backends import Backend
+from pallas_attn.cache import PagedKVCache, check_layer, describe
+from pallas_attn.decode import tiling, xla
+from pallas_attn.decode.call import Operands, Options
+from pallas_attn.decode.plan import DecodePlan, check_groups, open_plan
+from pallas_attn.decode.schedule import Batch, Schedule, Tables
+from pallas_attn.layouts import CacheSpec
+
+
+class _Keywords(TypedDict, total=False):
+    window: int | None
+    num_splits: int | None
+    split_size: int | None
+    max_kv_len: int | None
+    scale: ArrayLike | None
+    soft_cap: float | None
+    sinks: ArrayLike | None
+    backend: Backend | None
+    layer: ArrayLike | None
+
+
+@overload
+def paged_decode(
+    q: ArrayLike,
+    cache: PagedKVCache,
+    page_table: ArrayLike,
+    kv_lens_or_plan: ArrayLike | DecodePlan,
+    *,
+    return_lse: Literal[False] = False,
+    **keywords: Unpack[_Keywords],
+) -> jax.Array: ...
+
+
+@overload
+def paged_decode(
+    q: ArrayLike,
+    cache: PagedKVCache,
+    page_table: ArrayLike,
+    kv_lens_or_plan: ArrayLike | DecodePlan,
+    *,
+    return_lse: Literal[True],
+    **keywords: Unpack[_Keywords],
+) -> tuple[jax.Array, jax.Array]: ...
+
+
+def paged_decode(
+    q: ArrayLike,
+    cache: PagedKVCache,
+    page_table: ArrayLike,
+    kv_lens_or_plan: ArrayLike | DecodePlan,
+    *,
+    window: int | None = None,
+    num_splits: int | None = None,
+    split_size: int | None = None,
+    max_kv_len: int | None = None,
+    scale: ArrayLike | None = None,
+    soft_cap: float | None = None,
+    sinks: ArrayLike | None = None,
+    return_lse: bool = False,
+    backend: Backend | None = None,
+    layer: ArrayLike | None = None,
+) -> jax.Array | tuple[jax.Array, jax.Array]:
+    """Attends each request's newest tokens to its keys in a paged cache.
+
+    A row that sees no key gives 0. Memory and table entries that no query may see can hold
+    anything. A request that needs a page outside the pool or the table gives NaN, and affects
+    no other; `check_page_table` finds the cause.
+
+    Args:
+      q: `[B, Hq, D]`, or `[B, T, Hq, D]` for T causal tokens per request. Query head h reads
+        KV head `h // (Hq // Hkv)`.
+      cache: The cache, with the new tokens already appended.
+      page_table: `[B, max_pages]`. Row b lists request b's pages in order.
+      kv_lens_or_plan: `[B]` lengths that count the new tokens, or a plan made from them.
+      window: Each query sees at most this many keys, its own included.
+      num_splits: Cuts every request into this many equal parts.
+      split_size: Cuts every request at the multiples of this many tokens, so that its result
+        has the same bits in any batch.
+      max_kv_len: A static hint of the longest length. It affects speed only.
+      scale: Multiplies the scores; `D ** -0.5` by default. A number or a scalar array.
+      soft_cap: Replaces each logit x by `soft_cap * tanh(x / soft_cap)`.
+      sinks: `[Hq]` logits that join each row's denominator once, with no value.
+      return_lse: Whether to return the log-sum-exp too.
+      backend: "mosaic", "xla", or None for the fastest that can serve the call.
+      layer: The layer to read, if the cache has a layer axis. It may be traced.
+
+    Returns:
+      The output, with q's dtype and leading shape. With `return_lse`, also the natural
+      log-sum-exp of each row's logits and sink: float32, shaped `out.shape[:-1]`, and -inf for
+      a row with neither.
+
+    >>> import jax.numpy as jnp, pallas_attn as pa
+    >>> v = jnp.broadcast_to(jnp.arange(32.0).reshape(2, 16, 1, 1), (2, 16, 1, 64))
+    >>> cache = pa.PagedKVCache(v.astype(jnp.bfloat16), v.astype(jnp.bfloat16))
+    >>> q = jnp.zeros((1, 4, 64), jnp.bfloat16)  # Weighs every visible key alike.
+    >>> float(pa.paged_decode(q, cache, [[0, 1]], [20], window=4)[0, 0, 0])
+    17.5
+    """
+    spec = describe(cache)
+    q = checks.floats("q", q)
+    forms = ("B", "Hq", spec.head_dim), ("B", "T", "Hq", spec.head_dim)
+    checks.shape("q", q, *forms, why="the last axis is the cache's head size")
+    rows = q.shape[:-1]
+    size, q_len, num_q_heads = rows if q.ndim == 4 else (rows[0], 1, rows[1])
+    check_groups("The number of heads in q", num_q_heads, spec)
+    table = checks.integers("page_table", page_table)
+    checks.shape("page_table", table, (size, "max_pages"), why="one row for each request in q")
+    if not table.shape[1]:
+        raise ValueError("page_table must have at least one column. Pad it with -1.")
+    window = checks.optional_count("window", window)
+    num_splits = checks.optional_count("num_splits", num_splits)
+    split_size = checks.optional_count("split_size", split_size)
+    max_kv_len = checks.optional_count("max_kv_len", max_kv_len)
+
+    schedule: Schedule | None = None
+    if isinstance(kv_lens_or_plan, DecodePlan):
+        schedule, tables = open_plan(kv_lens_or_plan, spec, num_q_heads, q_len, window)
+    else:
+        tables = Tables(checks.integers("kv_lens", kv_lens_or_plan))
+    checks.shape("kv_lens", tables.kv_lens, (size,), why="one for each request in q")
+    splitters = {"a plan": schedule, "num_splits": num_splits, "split_size": split_size}
+    if len(given := [name for name, value in splitters.items() if value is not None]) > 1:
+        raise ValueError(f"{' and '.join(given)} each decide how to split. Pass only one.")
+
+    traced_scale = None
+    if isinstance(scale, jax.Array):
+        scale, traced_scale = 1.0, checks.float32("scale", scale)
+        checks.shape("scale", traced_scale, ())
+    if sinks is not None:
+        sinks = checks.float32("sinks", sinks)
+        checks.shape("sinks", sinks, (num_q_heads,), why="one for each query head")
+    options = Options(
+        spec=spec,
+        target=backends.current_target(),
+        window=window,
+        scale=spec.head_dim**-0.5 if scale is None else checks.number("scale", scale),
+        soft_cap=None if soft_cap is None else checks.number("soft_cap", soft_cap, positive=True),
+        return_lse=bool(return_lse),
+        split_size=split_size,
+    )
+    q = q.reshape(size, q_len, num_q_heads, spec.head_dim)
+    operands = Operands(q, cache, table, check_layer(spec, layer), traced_scale, sinks)
+    capacity = table.shape[1] * spec.page_size
+    unfit = mosaic_unfit(spec, q, capacity)
+    chosen = backends.choose("paged_decode", backend, options.target, unfit)
+
+    if not q.size:
+        out, lse = jnp.zeros((*rows, spec.value_dim), q.dtype), jnp.zeros(rows, jnp.float32)
+    elif chosen == "xla":
+        out, lse = boundary.call(xla.decode, options, operands, tables.kv_lens)
+    else:
+        from pallas_attn.decode import mosaic
+
+        schedule = schedule or _schedule(options, q, capacity, num_splits, max_kv_len)
+        out, lse = boundary.call(mosaic.decode, (options, schedule), operands, tables)
+    out = out.reshape(*rows, spec.value_dim)
+    return (out, lse.reshape(rows)) if return_lse else out
+
+
+def mosaic_unfit(spec: CacheSpec, q: jax.Array, capacity: int) -> str | None:
+    """Says why the Mosaic kernel cannot take these shapes, or returns None."""
+    size, q_len = q.shape[:2]
+    if q.dtype == jnp.float32:
+        return "it needs bfloat16 or float16 queries, and q is float32"
+    if spec.dtype not in (q.dtype, checks.FP8):
+        return f"it needs the cache in q's dtype ({q.dtype.name}) or FP8, not {spec.dtype.name}"
+    if spec.layout == "vectorized":
+        return 'it does not read the "vectorized" layout'
+    if spec.head_dim not in (64, 128, 256):
+        return f"it needs head_dim 64, 128 or 256, not {spec.head_dim}"
+    if spec.value_dim != spec.head_dim:
+        return f"it needs one head_dim for K and V, not {spec.head_dim} and {spec.value_dim}"
+    if spec.page_size % 16:
+        return f"it needs a page_size that is a multiple of 16, not {spec.page_size}"
+    if q_len > 8:
+        return f"it takes at most 8 query tokens per request, not {q_len}"
+    if capacity > 2**29 or size * capacity > 2**35:
+        return f"page_table spans {size} x {capacity} tokens, too many for its 32-bit schedule"
+    return None
+
+
+def _schedule(
+    options: Options, q: jax.Array, capacity: int, num_splits: int | None, max_kv_len: int | None
+) -> Schedule:
+    size, q_len, num_q_heads, head_dim = q.shape
+    batch = Batch(size, q_len, options.window, tiling.block_kv(options.spec))
+    workers = tiling.num_workers(options.spec, num_q_heads, q_len, options.target)
+    slot_bytes = q_len * num_q_heads * (head_dim + 2) * 4
+    if num_splits is not None:
+        return tiling.with_num_splits(batch, workers, capacity, num_splits, slot_bytes)
+    if options.split_size is not None:
+        return tiling.with_split_size(batch, workers, capacity, options.split_size, slot_bytes)
+    return tiling.automatic(batch, workers, capacity, max_kv_len)

@@ -1,0 +1,281 @@
+"""Paged decode in Mosaic GPU: an attention kernel, and a merge kernel if requests may be split.
+
+The attention grid is (worker, KV head, block of 64 query rows), with one block on each core for
+the whole launch. A block's warpgroups all walk their worker's pieces and tiles in the same order:
+
+    attender  loads a piece's queries, runs the online softmax, and stores the result
+    loader    looks up pages and copies tiles, running ahead across pieces
+    widener   converts FP8 tiles to float16 (FP8 caches only)
+
+They meet only at the rings of `hopper.pages`: a ring's producer signals `filled` and awaits
+`freed`, and its consumer does the reverse.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_attn import checks, masks, softmax
+from pallas_attn.decode import tiling
+from pallas_attn.decode.call import Operands, Options
+from pallas_attn.decode.schedule import Balanced, Piece, Schedule, Tables
+from pallas_attn.decode.tiling import BLOCK_Q
+from pallas_attn.hopper import pages, registers
+from pallas_attn.hopper.attend import Attender, stage_queries
+from pallas_attn.hopper.launch import ROLE, launch, launch_in_place
+from pallas_attn.hopper.pages import PageStream, Tile
+from pallas_attn.hopper.ring import swizzled
+from pallas_attn.hopper.rows import gather_rows, scatter_rows
+from pallas_attn.merge.mosaic import RowBlock
+from pallas_attn.softmax import State
+
+Carry = TypeVar("Carry")
+
+_SMEM_BYTES = 224 * 1024  # Of Hopper's 227 KiB; the rest is for barriers and alignment.
+
+
+class Results(NamedTuple):
+    """What attention writes. A request's rows are its T * Hq (token, head) pairs."""
+
+    out: Any  # [B, rows, D]
+    lse: Any  # [B, rows], or None
+    partials: State | None  # [slots, rows, D] and twice [slots, rows]
+
+
+def decode(
+    static: tuple[Options, Schedule], operands: Operands, tables: Tables
+) -> tuple[jax.Array, jax.Array | None]:
+    """Returns the output, and the log-sum-exp if it is wanted."""
+    options, schedule = static
+    if isinstance(schedule, Balanced) and tables.starts is None:
+        tables = schedule.tabulate(tables.kv_lens)
+    results = _attend(options, schedule, operands, tables)
+    if results.partials is None:
+        return results.out, results.lse
+    return _merge(options, schedule, operands, tables, results)
+
+
+def _attend(options: Options, schedule: Schedule, operands: Operands, tables: Tables) -> Results:
+    spec, q = options.spec, operands.q
+    size, q_len, num_q_heads, head_dim = q.shape
+    rows, quantized = q_len * num_q_heads, spec.dtype == checks.FP8
+
+    def float32(*shape: int) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+    def paged_decode(inputs: tuple[Operands, Tables], results: Results, scratch: Any) -> None:
+        (refs, tables), (q_smem, buffers) = inputs, scratch
+        layer = tuple(ref[()] for ref in refs.layer)
+        head = lax.axis_index("head")
+        stream = PageStream(spec, refs.cache, refs.page_table, layer, head, buffers)
+        block = _Block(options, schedule, refs, tables, results, stream, q_smem, num_q_heads)
+        roles = [(block.attender, 248), (block.loader, 88), (block.widener, 168)]
+        lax.switch(
+            lax.axis_index(ROLE),
+            [_with_registers(*role) for role in roles] if quantized else [r for r, _ in roles[:2]],
+        )
+
+    slots = (schedule.num_slots, rows)
+    partials = State(float32(*slots, head_dim), float32(*slots), float32(*slots))
+    tile_bytes = _SMEM_BYTES - BLOCK_Q * head_dim * 2
+    return launch(  # type: ignore[no-any-return]
+        paged_decode,
+        (operands._replace(q=q.reshape(size, rows, head_dim)), tables),
+        outputs=Results(
+            jax.ShapeDtypeStruct((size, rows, head_dim), q.dtype),
+            float32(size, rows) if options.return_lse else None,
+            partials if schedule.max_pieces > 1 else None,
+        ),
+        scratch=(
+            swizzled((BLOCK_Q, head_dim), jnp.float16 if quantized else q.dtype),
+            pages.declare(spec, operands.cache, tiling.block_kv(spec), tile_bytes),
+        ),
+        grid={
+            "worker": schedule.num_workers,
+            "head": spec.num_kv_heads,
+            "rows": tiling.num_row_blocks(spec, num_q_heads, q_len),
+        },
+        num_roles=3 if quantized else 2,
+        target=options.target,
+    )
+
+
+def _with_registers(role: Callable[[], None], count: int) -> Callable[[], None]:
+    """Three warpgroups start with 168 registers each, and the attender needs the loader's."""
+
+    def run() -> None:
+        if count != 168:
+            plgpu.set_max_registers(count, action="increase" if count > 168 else "decrease")
+        role()
+
+    return run
+
+
+@dataclasses.dataclass(frozen=True)
+class _Block:
+    """One block of the attention kernel, with a method for each warpgroup."""
+
+    options: Options
+    schedule: Schedule
+    refs: Operands
+    tables: Tables
+    results: Results
+    stream: PageStream
+    q_smem: Any
+    num_q_heads: int
+
+    def loader(self) -> None:
+        def load(piece: Piece, step: jax.Array) -> None:
+            def load_tile(tile: Tile, lost: jax.Array) -> jax.Array:
+                return self.stream.load(piece.request, tile, lost)
+
+            self._for_each_tile(piece, step, load_tile, jnp.int32(0))
+
+        steps = self._for_each_piece(load)
+        for ring in self.stream.buffers.loaded.values():
+            ring.close(steps)
+
+    def widener(self) -> None:
+        def widen(piece: Piece, step: jax.Array) -> None:
+            self._for_each_tile(piece, step, lambda tile, _: self.stream.widen(tile), None)
+
+        steps = self._for_each_piece(widen)
+        for ring in self.stream.operands.values():
+            ring.close(steps)
+
+    def attender(self) -> None:
+        options, refs, interpret = self.options, self.refs, self.options.target.interpret
+        q_len, group = self.schedule.batch.q_len, self.num_q_heads // options.spec.num_kv_heads
+        index = lax.axis_index("rows") * BLOCK_Q + registers.iota((BLOCK_Q,), 0, registers.ROWS)
+        tokens, heads = lax.div(index, group), self.stream.head * group + lax.rem(index, group)
+        rows = jnp.where(tokens < q_len, tokens * self.num_q_heads + heads, -1)
+        scale = options.scale * self.stream.head_scale("k")
+        if refs.scale is not None:
+            scale *= refs.scale[()]
+
+        def attend(piece: Piece, step: jax.Array) -> None:
+            q = gather_rows(refs.q.at[piece.request], jnp.maximum(rows, 0), interpret=interpret)
+            q = jnp.where(softmax.per_row(rows, q) >= 0, q, 0)  # Zeros draw less power.
+
+            def visible(token: jax.Array | int) -> tuple[jax.Array, jax.Array]:
+                start, stop = masks.visible_keys(piece.kv_len, q_len, token, options.window)
+                return jnp.maximum(start, piece.start), jnp.minimum(stop, piece.stop)
+
+            attender = Attender(
+                self.stream,
+                self.q_smem,
+                scale=scale * stage_queries(q, self.q_smem),
+                soft_cap=options.soft_cap,
+                visible=visible(tokens),
+                shared=(visible(q_len - 1)[0], visible(0)[1]),
+            )
+            state = registers.empty_state(q.shape, registers.WGMMA)
+            state = attender.settle(self._for_each_tile(piece, step, attender.add_tile, state))
+            num_tiles = self._tiles(piece)[1]
+            lost = lax.cond(
+                num_tiles > 0, lambda: self.stream.was_lost(step + num_tiles - 1), lambda: False
+            )
+            lost |= piece.kv_len > self._capacity
+            state = state._replace(row_sum=jnp.where(lost, jnp.nan, state.row_sum))
+            self._store(piece, state, rows, heads)
+
+        self._for_each_piece(attend)
+
+    def _store(self, piece: Piece, state: State, rows: jax.Array, heads: jax.Array) -> None:
+        out_gmem, lse_gmem, partials_gmem = self.results
+        interpret = self.options.target.interpret
+
+        def store_result() -> None:
+            sinks = self.refs.sinks
+            if sinks is not None:
+                sinks = gather_rows(sinks, heads, interpret=interpret)
+            out, lse = softmax.finish(state, sinks)
+            for ref, value in ((out_gmem, out), (lse_gmem, lse)):
+                if ref is not None:
+                    value = value.astype(ref.dtype)
+                    scatter_rows(ref.at[piece.request], rows, value, interpret=interpret)
+
+        def store_partial() -> None:
+            for ref, value in zip(partials_gmem or (), state, strict=True):
+                scatter_rows(ref.at[piece.slot], rows, value, interpret=interpret)
+
+        if partials_gmem is None:
+            store_result()
+        else:
+            lax.cond(piece.slot < 0, store_result, store_partial)
+
+    @property
+    def _capacity(self) -> int:
+        return int(self.refs.page_table.shape[1]) * self.options.spec.page_size
+
+    def _tiles(self, piece: Piece) -> tuple[jax.Array, jax.Array]:
+        first = lax.div(piece.start, self.stream.block_kv)
+        count = masks.cdiv(piece.stop, self.stream.block_kv) - first
+        return first, jnp.where(piece.start < piece.stop, count, 0)
+
+    def _for_each_piece(self, run: Callable[[Piece, jax.Array], None]) -> jax.Array:
+        """Calls `run` with each piece and its first step. Returns the number of steps."""
+
+        def visit(piece: Piece, step: jax.Array) -> jax.Array:
+            piece = piece._replace(stop=jnp.minimum(piece.stop, self._capacity))
+            run(piece, step)
+            return step + self._tiles(piece)[1]
+
+        worker = lax.axis_index("worker")
+        return self.schedule.for_each_piece(self.tables, worker, visit, jnp.int32(0))
+
+    def _for_each_tile(
+        self, piece: Piece, step: jax.Array, run: Callable[[Tile, Carry], Carry], carry: Carry
+    ) -> Carry:
+        first, count = self._tiles(piece)
+
+        def visit(i: jax.Array, carry: Carry) -> Carry:
+            origin = (first + i) * self.stream.block_kv
+            return run(Tile(step + i, origin, piece.start, piece.stop), carry)
+
+        return lax.fori_loop(0, count, visit, carry)  # type: ignore[no-any-return]
+
+
+def _merge(
+    options: Options, schedule: Schedule, operands: Operands, tables: Tables, results: Results
+) -> tuple[jax.Array, jax.Array | None]:
+    """Finishes the split requests, in place among the others' results."""
+    _, rows, head_dim = results.out.shape
+    num_q_heads = operands.q.shape[2]
+    block = RowBlock.fit(schedule.num_merge_jobs * rows, num_q_heads, head_dim, options.target)
+    if options.split_size is not None:
+        block = RowBlock(1, head_dim)  # The order of the sums must not depend on the batch.
+
+    def merge_splits(inputs: tuple[Tables, State, Any], outputs: tuple[Any, Any], _: None) -> None:
+        (tables, partials_gmem, sinks_gmem), (out_gmem, lse_gmem) = inputs, outputs
+        job = schedule.merge_job(tables, lax.axis_index("job"))
+        first_row = lax.axis_index("rows") * block.rows
+        mine = block.index(first_row)
+
+        def read(part: jax.Array) -> State:
+            return State(*(block.load(ref.at[job.first_slot + part, mine]) for ref in partials_gmem))
+
+        @pl.when(job.count > 1)
+        def _() -> None:
+            sinks = None
+            if sinks_gmem is not None:
+                sinks = block.load(sinks_gmem.at[block.index(lax.rem(first_row, num_q_heads))])
+            state = block.fold(read, job.count, schedule.max_pieces)
+            out, lse = softmax.finish(state, sinks, block.spread)
+            out_gmem[job.request, mine] = out.astype(out_gmem.dtype)
+            if lse_gmem is not None:
+                lse_gmem[job.request, mine] = lse
+
+    return launch_in_place(  # type: ignore[no-any-return]
+        merge_splits,
+        (tables, results.partials, operands.sinks),
+        (results.out, results.lse),
+        grid={"job": schedule.num_merge_jobs, "rows": rows // block.rows},
+        target=options.target,
+    )

@@ -1,0 +1,107 @@
+"""The decode planner."""
+
+import dataclasses
+
+import jax
+from jax.typing import ArrayLike
+
+from pallas_attn import backends, boundary, checks
+from pallas_attn.cache import PagedKVCache, describe
+from pallas_attn.decode import tiling
+from pallas_attn.decode.schedule import Balanced, Batch, Tables
+from pallas_attn.layouts import CacheSpec
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class DecodePlan:
+    """A batch's lengths, and the way its work is shared out. Make one with `plan_decode`.
+
+    It is a pytree whose shapes depend on static arguments alone. Apart from `kv_lens` its
+    contents are private, and may change between releases: do not store it.
+    """
+
+    _tables: Tables
+    _schedule: Balanced = dataclasses.field(metadata={"static": True})
+    _heads: tuple[int, int] = dataclasses.field(metadata={"static": True})
+
+    @property
+    def kv_lens(self) -> jax.Array:
+        """int32 `[B]`: the lengths that the plan was made for."""
+        return self._tables.kv_lens  # type: ignore[no-any-return]
+
+
+def plan_decode(
+    kv_lens: ArrayLike,
+    cache: PagedKVCache,
+    *,
+    num_q_heads: int,
+    q_len: int = 1,
+    window: int | None = None,
+    num_workers: int | None = None,
+    max_splits: int | None = None,
+) -> DecodePlan:
+    """Shares a batch's keys evenly among the GPU's cores, on the device.
+
+    Make one plan per step and window, and pass it to every layer's `paged_decode` in place of
+    the lengths. New lengths never recompile, and nothing is read back to the host.
+
+    Args:
+      kv_lens: `[B]`, each request's length with its new tokens counted.
+      cache: The cache that will be read. Only its shape is used.
+      num_q_heads: The number of query heads.
+      q_len: The number of new tokens per request.
+      window: The `window` that `paged_decode` will be given.
+      num_workers: The number of shares. By default, as many as the device runs at once.
+      max_splits: The most pieces that one request is cut into. By default there is no limit.
+
+    >>> import jax.numpy as jnp, pallas_attn as pa
+    >>> cache = pa.PagedKVCache.zeros(64, 16, 2, 64, jnp.bfloat16)
+    >>> pa.plan_decode(jnp.array([900, 3]), cache, num_q_heads=8).kv_lens.tolist()
+    [900, 3]
+    """
+    spec = describe(cache)
+    lens = checks.integers("kv_lens", kv_lens)
+    checks.shape("kv_lens", lens, ("B",))
+    num_q_heads, q_len = checks.count("num_q_heads", num_q_heads), checks.count("q_len", q_len)
+    check_groups("num_q_heads", num_q_heads, spec)
+    window = checks.optional_count("window", window)
+    workers = checks.optional_count("num_workers", num_workers)
+    if workers is not None and workers > 2**15:
+        raise ValueError(f"num_workers must be at most {2**15}, got {num_workers}.")
+    schedule = Balanced(
+        Batch(len(lens), q_len, window, tiling.block_kv(spec)),
+        workers or tiling.num_workers(spec, num_q_heads, q_len, backends.current_target()),
+        checks.optional_count("max_splits", max_splits),
+    )
+    tables = boundary.call(Balanced.tabulate, schedule, lens)
+    return DecodePlan(tables, schedule, (num_q_heads, spec.num_kv_heads))
+
+
+def check_groups(name: str, num_q_heads: int, spec: CacheSpec) -> None:
+    """Requires a whole number of query heads for each KV head."""
+    if not num_q_heads or num_q_heads % spec.num_kv_heads:
+        raise ValueError(
+            f"{name} must be a multiple of the cache's {spec.num_kv_heads} KV heads, got "
+            f"{num_q_heads}. Check that the cache's layout is really {spec.layout!r}."
+        )
+
+
+def open_plan(
+    plan: DecodePlan, spec: CacheSpec, num_q_heads: int, q_len: int, window: int | None
+) -> tuple[Balanced, Tables]:
+    """Returns a plan's schedule and tables, if it was made for a call like this one."""
+    schedule, (plan_q_heads, plan_kv_heads) = plan._schedule, plan._heads
+    for name, planned, called in (
+        ("q_len", schedule.batch.q_len, q_len),
+        ("window", schedule.batch.window, window),
+        ("num_q_heads", plan_q_heads, num_q_heads),
+        ("num_kv_heads", plan_kv_heads, spec.num_kv_heads),
+        ("batch size", schedule.batch.size, len(plan.kv_lens)),
+    ):
+        if planned != called:
+            raise ValueError(
+                f"The plan was made for {name} {planned}, but this call has {called}. Make "
+                "another with plan_decode; under shard_map, make it inside."
+            )
+    return schedule, plan._tables

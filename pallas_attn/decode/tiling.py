@@ -1,0 +1,80 @@
+"""How decode maps onto a GPU: tile sizes, workers and the choice of a schedule."""
+
+from pallas_attn import masks
+from pallas_attn.backends import Target
+from pallas_attn.decode.schedule import Balanced, Batch, Schedule, Static
+from pallas_attn.layouts import CacheSpec
+
+BLOCK_Q = 64  # WGMMA fixes the rows of a matmul at 64.
+
+# One block gets through this many tiles in the time that a merge launch takes.
+_TILES_PER_MERGE = 3
+_MAX_SCRATCH_BYTES = 2**30
+
+
+def ceil_div(a: int, b: int) -> int:
+    """Divides static integers, rounding up."""
+    return -(-a // b)
+
+
+def block_kv(spec: CacheSpec) -> int:
+    """Returns the keys per tile: 64, or 128 where that is at most 16 KiB of them."""
+    return 128 if spec.head_dim * spec.dtype.itemsize <= 128 else 64
+
+
+def num_row_blocks(spec: CacheSpec, num_q_heads: int, q_len: int) -> int:
+    """Returns how many blocks of query rows share one KV head."""
+    return ceil_div(q_len * num_q_heads // spec.num_kv_heads, BLOCK_Q)
+
+
+def num_workers(spec: CacheSpec, num_q_heads: int, q_len: int, target: Target) -> int:
+    """Returns the most workers that fit in one wave. Each is a block per head and row block."""
+    blocks = spec.num_kv_heads * num_row_blocks(spec, num_q_heads, q_len)
+    return max(target.num_cores // blocks, 1)
+
+
+def automatic(batch: Batch, workers: int, capacity: int, max_kv_len: int | None) -> Schedule:
+    """Chooses a schedule for plain lengths. `capacity` is the page table's width in tokens."""
+    longest = masks.max_live_keys(min(capacity, max_kv_len or capacity), batch.q_len, batch.window)
+    tiles = ceil_div(longest, batch.block_kv)
+    if tiles <= _TILES_PER_MERGE or workers == 1:
+        return Static(batch, workers, capacity, max_pieces=1)
+    # More workers than tiles would only idle. The hint is not trusted here: it may be too low.
+    most_tiles = ceil_div(masks.max_live_keys(capacity, batch.q_len, batch.window), batch.block_kv)
+    return Balanced(batch, min(workers, batch.size * (most_tiles + 1)))
+
+
+def with_num_splits(
+    batch: Batch, workers: int, capacity: int, num_splits: int, slot_bytes: int
+) -> Static:
+    """Returns the schedule that cuts every request into `num_splits` equal runs of tiles."""
+    pieces = min(num_splits, ceil_div(capacity, batch.block_kv))
+    if pieces > (most := _most_pieces(batch, slot_bytes)):
+        raise ValueError(
+            f"num_splits={num_splits} needs more than 1 GiB of scratch memory for "
+            f"{batch.size} requests. Use num_splits={most} or fewer."
+        )
+    return Static(batch, workers, capacity, pieces)
+
+
+def with_split_size(
+    batch: Batch, workers: int, capacity: int, split_size: int, slot_bytes: int
+) -> Static:
+    """Returns the schedule that cuts every request at the multiples of `split_size`."""
+    live = masks.max_live_keys(capacity, batch.q_len, batch.window)
+
+    def pieces(size: int) -> int:  # A window can start anywhere within its first piece.
+        return min(ceil_div(capacity, size), ceil_div(live - 1, size) + 1)
+
+    most = _most_pieces(batch, slot_bytes)
+    if pieces(split_size) > most:
+        fits = next(2**n for n in range(32) if pieces(2**n) <= most)
+        raise ValueError(
+            f"split_size={split_size} needs more than 1 GiB of scratch memory for {batch.size} "
+            f"requests of up to {capacity} tokens. Use split_size={fits} or more."
+        )
+    return Static(batch, workers, capacity, pieces(split_size), split_size)
+
+
+def _most_pieces(batch: Batch, slot_bytes: int) -> int:
+    return max(_MAX_SCRATCH_BYTES // (batch.size * slot_bytes), 1)

@@ -1,0 +1,146 @@
+"""The online softmax over tiles: two WGMMAs, and what happens between them."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_attn import softmax
+from pallas_attn.hopper.pages import PageStream, Tile
+from pallas_attn.hopper.registers import COLUMNS, WGMMA, WIDENING, iota
+from pallas_attn.masks import within
+from pallas_attn.softmax import LOG2E, State, per_row
+
+# float16 loses precision below 2^-14 and has room up to 2^15. So weights, which are at most 1,
+# are multiplied by 2^14 first, and so are queries, once each row's largest is near 1.
+_FLOAT16_BOOST = 14
+
+
+def stage_queries(q: jax.Array, q_smem: Any) -> jax.Array | float:
+    """Stores queries for WGMMA. Returns the factor that restores each row's scores.
+
+    bfloat16 queries meet an FP8 cache in float16. Multiplying each row by a power of two makes
+    that exact, whatever its range, for every channel within 2^-28 of the row's largest.
+    """
+    factor: jax.Array | float = 1.0
+    if q.dtype != q_smem.dtype:
+        q = q.astype(jnp.float32)
+        exponent = lax.bitcast_convert_type(jnp.abs(q).max(axis=1), jnp.int32) >> 23
+        exponent = jnp.maximum(exponent - _FLOAT16_BOOST, 1)
+        factor = lax.bitcast_convert_type(exponent << 23, jnp.float32)
+        q *= per_row(lax.bitcast_convert_type((254 - exponent) << 23, jnp.float32), q)
+    plgpu.commit_smem()  # Every warp has finished with the last queries.
+    q_smem[...] = q.astype(q_smem.dtype)
+    plgpu.commit_smem()
+    return factor
+
+
+@dataclasses.dataclass(frozen=True)
+class Attender:
+    """A block of queries, ready to take tiles from a stream.
+
+    Attributes:
+      stream: Where keys and values come from.
+      q_smem: The queries.
+      scale: What turns a row's scores into logits, apart from per-token scales.
+      soft_cap: The cap on logits, if any.
+      visible: The range of keys that each row sees.
+      shared: A range of keys that all rows see. Tiles within it need no mask.
+    """
+
+    stream: PageStream
+    q_smem: Any
+    scale: jax.Array | float
+    soft_cap: float | None
+    visible: tuple[jax.Array, jax.Array]
+    shared: tuple[jax.Array, jax.Array]
+
+    @property
+    def _boost(self) -> int:
+        return _FLOAT16_BOOST if self.q_smem.dtype == jnp.float16 else 0
+
+    def add_tile(self, tile: Tile, state: State) -> State:
+        """Adds a tile's keys to a running state."""
+        keys, values = self.stream.operands["k"], self.stream.operands["v"]
+        k_smem = keys.take(tile.step)
+
+        def qk(scores_ref: Any) -> jax.Array:
+            plgpu.wgmma(scores_ref, self.q_smem, k_smem.transpose((1, 0)))
+            return scores_ref[...]  # type: ignore[no-any-return]
+
+        shape = (self.q_smem.shape[0], self.stream.block_kv)
+        scores = pl.run_scoped(qk, plgpu.ACC(shape, jnp.float32))
+        keys.free(tile.step)
+        weights, (acc, row_max, row_sum) = self._weigh(tile, scores, state)
+
+        v_smem = values.take(tile.step)
+        self._clear_dead_values(tile, v_smem)
+        acc = pl.run_state(lambda ref: plgpu.wgmma(ref, weights, v_smem))(plgpu.ACC.init(acc))
+        values.free(tile.step)
+        return State(acc, row_max, row_sum)
+
+    def settle(self, state: State) -> State:
+        """Turns a running state into a true one, by applying the factors held back."""
+        unboost = 2.0**-self._boost
+        acc = state.acc * (self.stream.head_scale("v") * unboost)
+        return State(acc, state.row_max, state.row_sum * unboost)
+
+    def _weigh(self, tile: Tile, scores: jax.Array, state: State) -> tuple[jax.Array, State]:
+        """Returns a tile's weights, and the state rescaled to the new maximum."""
+        scales = self.stream.token_scales(tile)
+
+        def per_key(ref: Any) -> jax.Array:
+            row = plgpu.load(ref, layout=COLUMNS, optimized=False)
+            return plgpu.layout_cast(lax.broadcast_in_dim(row, scores.shape, [1]), WGMMA)
+
+        logits = scores * (per_row(self.scale, scores) if jnp.ndim(self.scale) else self.scale)
+        if scales.k is not None:
+            logits *= per_key(scales.k)
+        logits = self._cap(logits)
+        if scales.log_v is not None:
+            # A value's scale joins its logit, and is divided out of the sum again. The running
+            # maximum then keeps weight * scale within float16, however the scales differ.
+            logits += per_key(scales.log_v)
+        logits = self._mask(tile, logits)
+
+        row_max = jnp.maximum(state.row_max, logits.max(axis=1))
+        exponents = (logits - per_row(row_max, logits)) * LOG2E
+        weights = jnp.exp2(exponents + self._boost if self._boost else exponents)
+        unscaled = weights if scales.inverse_v is None else weights * per_key(scales.inverse_v)
+        rescale = softmax.exp(state.row_max - row_max)
+        row_sum = state.row_sum * rescale + unscaled.sum(axis=1)
+        acc = state.acc * per_row(rescale, state.acc)
+        return weights.astype(self.q_smem.dtype), State(acc, row_max, row_sum)
+
+    def _cap(self, logits: jax.Array) -> jax.Array:
+        """`softmax.cap_logits` without the hardware's tanh, which has only 11 good bits."""
+        if self.soft_cap is None:
+            return logits
+        growth = jnp.exp2(logits * (2 * LOG2E / self.soft_cap))
+        return self.soft_cap - 2 * self.soft_cap * jnp.square(lax.rsqrt(growth + 1))
+
+    def _reaches_outside(self, tile: Tile, start: jax.Array, stop: jax.Array) -> jax.Array:
+        return (tile.origin < start) | (tile.origin + self.stream.block_kv > stop)
+
+    def _mask(self, tile: Tile, logits: jax.Array) -> jax.Array:
+        def masked() -> jax.Array:
+            start, stop = (per_row(edge - tile.origin, logits) for edge in self.visible)
+            return jnp.where(within(iota(logits.shape, 1, WGMMA), start, stop), logits, -jnp.inf)
+
+        return lax.cond(self._reaches_outside(tile, *self.shared), masked, lambda: logits)  # type: ignore[no-any-return]
+
+    def _clear_dead_values(self, tile: Tile, v_smem: Any) -> None:
+        """A zero weight does not cancel a NaN, so values outside the live range become 0."""
+
+        @pl.when(self._reaches_outside(tile, tile.start, tile.stop))
+        def _() -> None:
+            for first in range(0, self.stream.block_kv, 32):
+                part_smem = v_smem.at[pl.ds(first, 32)]
+                part = plgpu.load(part_smem, layout=WIDENING)
+                keys = tile.origin + first + iota(part.shape, 0, WIDENING)
+                part_smem[...] = jnp.where(within(keys, tile.start, tile.stop), part, 0)
+            plgpu.commit_smem()

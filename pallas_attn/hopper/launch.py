@@ -1,0 +1,72 @@
+"""Launching a kernel on pytrees."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_attn.backends import Target
+
+ROLE = "role"  # The axis that numbers a block's warpgroups.
+
+
+def launch(
+    body: Callable[[Any, Any, Any], None],
+    inputs: Any,
+    *,
+    outputs: Any = None,
+    scratch: Any = None,
+    grid: dict[str, int],
+    num_roles: int = 1,
+    target: Target,
+) -> Any:
+    """Runs `body(input_refs, output_refs, scratch_refs)` on each warpgroup of each block.
+
+    Pallas's automatic barriers are off. A body that writes shared memory must order the write
+    itself: with a `plgpu.Barrier` between warpgroups, and `plgpu.commit_smem` within one.
+    """
+    input_leaves, input_tree = jax.tree.flatten(inputs)
+    output_types, output_tree = jax.tree.flatten(outputs)
+    scratch_types, scratch_tree = jax.tree.flatten(scratch)
+
+    def flat_body(*refs: Any) -> None:
+        trees = jax.tree_util.treedef_tuple((input_tree, output_tree, scratch_tree))
+        body(*trees.unflatten(refs))
+
+    results = plgpu.kernel(
+        flat_body,
+        out_type=output_types,
+        scratch_types=scratch_types,
+        grid=tuple(grid.values()),
+        grid_names=tuple(grid),
+        num_threads=num_roles,
+        thread_name=ROLE,
+        # JAX 0.11.2 can reuse the launch grid of an earlier kernel whose code is the same.
+        kernel_name="_".join([body.__name__, *map(str, grid.values())]),
+        compiler_params=plgpu.CompilerParams(
+            approx_math=True,
+            reduction_scratch_bytes=0,  # Nothing is reduced across warps.
+            unsafe_no_auto_barriers=True,
+            lowering_semantics=plgpu.LoweringSemantics.Lane,
+        ),
+        interpret=plgpu.InterpretGPUParams() if target.interpret else None,
+    )(*input_leaves)
+    return output_tree.unflatten(results)
+
+
+def launch_in_place(
+    body: Callable[[Any, Any, Any], None], inputs: Any, outputs: Any, **options: Any
+) -> Any:
+    """Like `launch`, but `outputs` are arrays, and keep whatever the body does not write."""
+
+    def update(output_refs: Any) -> None:
+        @functools.wraps(body)
+        def with_outputs(input_refs: Any, _: None, scratch_refs: Any) -> None:
+            body(input_refs, output_refs, scratch_refs)
+
+        launch(with_outputs, inputs, **options)
+
+    return pl.run_state(update)(outputs)

@@ -1,0 +1,192 @@
+"""Streaming tiles of keys and values from a paged cache to the warpgroup that attends.
+
+    16-bit cache:  loader --k, v--> attender
+    FP8 cache:     loader --k, v--> widener --wide_k, wide_v--> attender
+
+The loader looks up pages and issues TMA copies. Hopper cannot multiply FP8 by a 16-bit number,
+so the widener converts each tile to float16, which is exact and the one conversion that the
+hardware has. Scales stay off the tiles, and are applied to scores and weights.
+"""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_attn import checks
+from pallas_attn.cache import MIN_SCALE, PagedKVCache, pool_of, scale_of
+from pallas_attn.hopper import registers
+from pallas_attn.hopper.ring import Ring
+from pallas_attn.layouts import CacheSpec, Side
+from pallas_attn.masks import within
+
+SIDES: tuple[Side, Side] = ("k", "v")
+_MIN_COPY = 32  # Scales per TMA copy: Pallas needs a multiple of 128 bytes.
+_MAX_DEPTH = 6
+
+
+class Tile(NamedTuple):
+    """The keys from `origin` on, of which those in `[start, stop)` are live."""
+
+    step: jax.Array  # The number of tiles that this block has taken before.
+    origin: jax.Array
+    start: jax.Array
+    stop: jax.Array
+
+
+class TokenScales(NamedTuple):
+    """Per-token scales, in the forms that the online softmax uses. None where there are none."""
+
+    k: Any
+    log_v: Any
+    inverse_v: Any
+
+
+class Buffers(NamedTuple):
+    """The shared memory of a `PageStream`."""
+
+    loaded: dict[Side, Ring]
+    widened: dict[Side, Ring] | None
+    raw_scales: dict[Side, Any]  # [depth, copies, tokens]. They travel with the K tile.
+    scales: TokenScales  # [2, block_kv]: the widener runs a tile ahead of the softmax.
+    lost: Any  # For recent steps, whether a page was missing.
+
+
+def declare(spec: CacheSpec, cache: PagedKVCache, block_kv: int, smem_bytes: int) -> Buffers:
+    """Declares the deepest pipeline that fits in `smem_bytes`."""
+    shape, quantized = (block_kv, spec.head_dim), spec.dtype == checks.FP8
+    copy_size = math.gcd(spec.page_size, block_kv)
+    copies = block_kv // copy_size
+    scaled = [side for side in SIDES if spec.per_token(scale_of(cache, side))]
+    scale_shape = (copies, max(copy_size, _MIN_COPY))
+
+    stage_bytes = 2 * math.prod(shape) * spec.dtype.itemsize + len(scaled) * math.prod(scale_shape) * 4
+    if quantized:
+        smem_bytes -= 2 * math.prod(shape) * 2 + 3 * 1024
+    depth = min(smem_bytes // stage_bytes, _MAX_DEPTH)
+    arrivals = {"k": copies * (1 + len(scaled)), "v": copies}
+    row = plgpu.SMEM((2, block_kv), jnp.float32)
+    return Buffers(
+        loaded={s: Ring.declare(depth, shape, spec.dtype, arrivals=arrivals[s]) for s in SIDES},
+        widened={s: Ring.declare(1, shape, jnp.float16) for s in SIDES} if quantized else None,
+        raw_scales={side: plgpu.SMEM((depth, *scale_shape), jnp.float32) for side in scaled},
+        scales=TokenScales(*(row if side in scaled else None for side in "kvv")),
+        lost=plgpu.SMEM((2 * _MAX_DEPTH + 4,), jnp.int32),
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class PageStream:
+    """One KV head of a cache, seen from inside a kernel."""
+
+    spec: CacheSpec
+    cache_gmem: PagedKVCache
+    table_gmem: Any
+    layer: tuple[jax.Array, ...]
+    head: jax.Array
+    buffers: Buffers
+
+    @property
+    def block_kv(self) -> int:
+        """The keys in a tile."""
+        return int(self.buffers.loaded["k"].tiles_smem.shape[1])
+
+    @property
+    def operands(self) -> dict[Side, Ring]:
+        """The rings that the attender takes its tiles from."""
+        return self.buffers.widened or self.buffers.loaded
+
+    @property
+    def _copy_size(self) -> int:
+        """The keys in a copy, which never crosses a page."""
+        return math.gcd(self.spec.page_size, self.block_kv)
+
+    @property
+    def _layer_index(self) -> tuple[jax.Array, ...]:
+        return tuple(jnp.clip(x, 0, (self.spec.num_layers or 1) - 1) for x in self.layer)
+
+    def _lost_slot(self, step: jax.Array) -> jax.Array:
+        return lax.rem(step, self.buffers.lost.shape[0])
+
+    def load(self, request: jax.Array, tile: Tile, lost: jax.Array) -> jax.Array:
+        """Loader: starts a tile's copies. Returns `lost`, or 1 if it needed a bad page."""
+        spec, size, layer = self.spec, self._copy_size, self._layer_index
+        # A copy with no live key repeats the nearest live one, which L2 then serves. So no
+        # table entry or page outside [start, stop) is ever read.
+        first, last = (lax.div(key, size) * size for key in (tile.start, tile.stop - 1))
+        sources = []
+        for i in range(self.block_kv // size):
+            key = jnp.clip(tile.origin + i * size, first, last)
+            entry = self.table_gmem[request, lax.div(key, spec.page_size)]
+            page = jnp.clip(entry, 0, spec.num_pages - 1)
+            lost |= (page != entry).astype(jnp.int32)
+            sources.append((page, lax.rem(key, spec.page_size)))
+
+        for side, ring in self.buffers.loaded.items():
+            tile_smem, filled = ring.reserve(tile.step)
+            if side == "k":
+                self.buffers.lost[self._lost_slot(tile.step)] = lost
+            for i, (page, offset) in enumerate(sources):
+                index = (*layer, *spec.row_index(side, page, pl.ds(offset, size), self.head))
+                source = pool_of(self.cache_gmem, side).at[index]
+                plgpu.copy_gmem_to_smem(source, tile_smem.at[pl.ds(i * size, size)], filled)
+                if side == "k":
+                    self._load_scales(page, offset, (ring.slot(tile.step), i), filled)
+        return lost
+
+    def _load_scales(self, page: jax.Array, offset: jax.Array, to: Any, filled: Any) -> None:
+        for side, scales_smem in self.buffers.raw_scales.items():
+            scales: Any = scale_of(self.cache_gmem, side)
+            tokens = pl.ds(offset, scales_smem.shape[-1])  # TMA fills in zeros past the page.
+            index = self.spec.scale_index(scales, self._layer_index, self.head, page, tokens)
+            plgpu.copy_gmem_to_smem(scales.at[index], scales_smem.at[to], filled)
+
+    def widen(self, tile: Tile) -> None:
+        """Widener: converts a tile's keys and values to float16, and prepares its scales."""
+        for side, ring in self.buffers.loaded.items():
+            narrow = plgpu.load(ring.take(tile.step), layout=registers.WIDENING)
+            wide_smem, filled = self.operands[side].reserve(tile.step)
+            wide_smem[...] = narrow.astype(jnp.float16)
+            if side == "k":
+                self._prepare_scales(tile, ring.slot(tile.step))
+            plgpu.commit_smem()
+            plgpu.barrier_arrive(filled)
+            ring.free(tile.step)
+
+    def _prepare_scales(self, tile: Tile, slot: jax.Array) -> None:
+        size, scales = self._copy_size, self.buffers.scales
+        layout = registers.vector_layout(size)
+        for side, raw_smem in self.buffers.raw_scales.items():
+            for i in range(self.block_kv // size):
+                raw = plgpu.load(raw_smem.at[slot, i, :size], layout=layout, optimized=False)
+                to = (lax.rem(tile.step, 2), pl.ds(i * size, size))
+                if side == "k":
+                    scales.k[to] = raw
+                    continue
+                keys = tile.origin + i * size + registers.iota((size,), 0, layout)
+                scale = jnp.where(within(keys, tile.start, tile.stop), raw + MIN_SCALE, 1.0)
+                scales.log_v[to], scales.inverse_v[to] = jnp.log(scale), 1 / scale
+
+    def token_scales(self, tile: Tile) -> TokenScales:
+        """Attender: returns references to a tile's scales, which come with its keys."""
+        slot = lax.rem(tile.step, 2)
+        return TokenScales(*(None if x is None else x.at[slot] for x in self.buffers.scales))
+
+    def head_scale(self, side: Side) -> jax.Array | float:
+        """Attender: returns the scale that all of this head's tokens share."""
+        scale = scale_of(self.cache_gmem, side)
+        if scale is None or self.spec.per_token(scale):
+            return 1.0
+        return scale[self.spec.scale_index(scale, self._layer_index, self.head)]
+
+    def was_lost(self, step: jax.Array) -> jax.Array:
+        """Attender: says whether the layer, or a page up to the tile just taken, was bad."""
+        lost = self.buffers.lost[self._lost_slot(step)] != 0
+        for given, used in zip(self.layer, self._layer_index, strict=True):
+            lost |= given != used
+        return lost  # type: ignore[no-any-return]

@@ -1,0 +1,128 @@
+"""Where each cache layout keeps a token. Every reader and writer of a pool goes through here."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Literal, get_args
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Layout = Literal["NHD", "HND", "heads_first", "interleaved", "vectorized"]
+LAYOUTS: tuple[str, ...] = get_args(Layout)
+Side = Literal["k", "v"]
+
+# The axes of one layer of each pool. "a/x" and "a%x" are the two halves of an axis that is cut
+# into 16-byte vectors of x elements.
+_AXES = {
+    "NHD": ("page", "token", "head", "channel"),
+    "HND": ("page", "head", "token", "channel"),
+    "heads_first": ("head", "page", "token", "channel"),
+    "interleaved": ("page", "token", "head", "channel"),
+    "vectorized": ("page", "head", "channel/x", "token", "channel%x"),
+}
+PLAIN_V = ("page", "head", "channel", "token")
+TRANSPOSED_V = ("page", "head", "token/x", "channel", "token%x")
+
+
+def check_layout(layout: str) -> None:
+    """Requires the name of a layout."""
+    if layout not in LAYOUTS:
+        raise ValueError(f"layout must be one of {', '.join(map(repr, LAYOUTS))}, got {layout!r}.")
+
+
+def key_axes(layout: Layout) -> tuple[str, ...]:
+    """Returns the axes of one layer of the key pool."""
+    return _AXES[layout]
+
+
+@dataclasses.dataclass(frozen=True)
+class CacheSpec:
+    """Everything static about a cache."""
+
+    layout: Layout
+    dtype: np.dtype
+    num_layers: int | None
+    num_pages: int
+    page_size: int
+    num_kv_heads: int
+    head_dim: int
+    value_dim: int
+    transposed_v: bool = False
+
+    @property
+    def vector(self) -> int:
+        """The x of the vectorized layout."""
+        return 16 // self.dtype.itemsize
+
+    @property
+    def layer_shape(self) -> tuple[int, ...]:
+        """The shape that precedes one layer's, in the pools and the scales."""
+        return () if self.num_layers is None else (self.num_layers,)
+
+    def axes(self, side: Side) -> tuple[str, ...]:
+        """Returns the axes of one layer of the pool that holds `side`."""
+        if self.layout == "vectorized" and side == "v":
+            return TRANSPOSED_V if self.transposed_v else PLAIN_V
+        return _AXES[self.layout]
+
+    def channels(self, side: Side) -> int:
+        """Returns the head size of `side`."""
+        return self.head_dim if side == "k" else self.value_dim
+
+    def pool_shape(self, side: Side) -> tuple[int, ...]:
+        """Returns the shape of the pool that holds `side`."""
+        sizes = {
+            "page": self.num_pages,
+            "token": self.page_size,
+            "head": self.num_kv_heads * (2 if self.layout == "interleaved" else 1),
+            "channel": self.channels(side),
+        }
+        for axis in ("token", "channel"):
+            sizes |= {f"{axis}/x": sizes[axis] // self.vector, f"{axis}%x": self.vector}
+        return (*self.layer_shape, *(sizes[axis] for axis in self.axes(side)))
+
+    def scale_shapes(self) -> tuple[tuple[int, ...], ...]:
+        """Returns the shapes of a per-tensor, a per-head and a per-token scale."""
+        per_token = (self.num_pages, self.num_kv_heads, self.page_size)
+        return tuple((*self.layer_shape, *s) for s in ((), (self.num_kv_heads,), per_token))
+
+    def row_index(self, side: Side, page: Any, token: Any, head: Any) -> tuple[Any, ...]:
+        """Indexes whole rows of channels in one layer. Any layout but "vectorized" has them."""
+        if self.layout == "interleaved":
+            head = 2 * head + (side == "v")
+        at = {"page": page, "token": token, "head": head}
+        return tuple(at[axis] for axis in self.axes(side)[:-1])
+
+    def token_index(self, side: Side, page: jax.Array, token: jax.Array) -> tuple[jax.Array, ...]:
+        """Indexes N tokens of one layer, which come out as [N, Hkv, D].
+
+        The indexed axes are always the leading ones, in order. XLA transposes the whole pool
+        to serve any other gather or scatter.
+        """
+        head = jnp.arange(self.num_kv_heads)[None, :]
+        page, token = page[:, None], token[:, None]
+        if self.layout != "vectorized":
+            return self.row_index(side, page, token, head)
+        channel = jnp.arange(self.channels(side))[None, None, :]
+        at = {"page": page[..., None], "token": token[..., None], "head": head[..., None]}
+        at["channel"] = channel
+        for axis in ("token", "channel"):
+            at[f"{axis}/x"], at[f"{axis}%x"] = divmod(at[axis], self.vector)
+        return tuple(at[axis] for axis in self.axes(side))
+
+    def scale_rank(self, scale: Any) -> int:
+        """Returns 0 for a per-tensor scale, 1 for a per-head one and 3 for a per-token one."""
+        return max(len(scale.shape) - len(self.layer_shape), 0)
+
+    def per_token(self, scale: Any) -> bool:
+        """Says whether `scale`, which may be None, holds a value for each token."""
+        return scale is not None and self.scale_rank(scale) == 3
+
+    def scale_index(
+        self, scale: Any, layer: Sequence[Any], head: Any, page: Any = None, token: Any = None
+    ) -> tuple[Any, ...]:
+        """Indexes a scale of any kind. `layer` is empty for a cache of one layer."""
+        if not scale.shape:
+            return ()
+        return (*layer, *{0: (), 1: (head,), 3: (page, head, token)}[self.scale_rank(scale)])

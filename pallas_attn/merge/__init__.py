@@ -1,0 +1,1 @@
+"""Merging attention results that were computed over disjoint sets of keys."""

@@ -1,0 +1,111 @@
+"""Merging in Mosaic GPU.
+
+A block is one warpgroup and takes a few rows. Each thread owns some columns of them and reads
+the parts straight from global memory, so there is no shared memory and no barrier. The time is
+all latency, and so the loads of many parts are issued before any is used.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_attn import softmax
+from pallas_attn.backends import Target
+from pallas_attn.hopper import launch, registers
+from pallas_attn.masks import cdiv
+from pallas_attn.softmax import State
+
+_REGISTERS_IN_FLIGHT = 96
+_BLOCKS_PER_CORE = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class RowBlock:
+    """The `[rows, head_dim]` values that one block merges, as its threads hold them."""
+
+    rows: int
+    head_dim: int
+
+    @classmethod
+    def fit(cls, total_rows: int, multiple_of: int, head_dim: int, target: Target) -> "RowBlock":
+        """Takes as many rows per block as leave every core several blocks."""
+        most = total_rows // (_BLOCKS_PER_CORE * target.num_cores)
+        return cls(next(n for n in (16, 4, 1) if n == 1 or n <= most and multiple_of % n == 0), head_dim)
+
+    @property
+    def _layout(self) -> Any:
+        if self.rows == 1:
+            return registers.vector_layout(self.head_dim)
+        return registers.matrix_layout(self.head_dim)
+
+    def index(self, first_row: jax.Array) -> Any:
+        """Selects this block's rows of an array. A single row loses its axis."""
+        return first_row if self.rows == 1 else pl.ds(first_row, self.rows)
+
+    def load(self, ref: Any) -> jax.Array:
+        """Loads the rows' values, or one number for each row."""
+        if not ref.shape:
+            return ref[()]  # type: ignore[no-any-return]
+        layout = self._layout if ref.shape[-1] == self.head_dim else self._layout.reduce(1)
+        return plgpu.load(ref, layout=layout, optimized=False)
+
+    def spread(self, x: jax.Array, like: jax.Array) -> jax.Array:
+        """`softmax.per_row` in this block's layout."""
+        return plgpu.layout_cast(softmax.per_row(x, like), self._layout)
+
+    def fold(self, read: Callable[[jax.Array], State], count: Any, most: int) -> State:
+        """Combines parts `0..count`, of which there are at `most` so many."""
+        # A part costs a thread its share of the values, and a maximum and sum for each row.
+        cost = math.ceil(self.rows * self.head_dim / 128) + 2 * math.ceil(self.rows / 4)
+        batch = min(max(_REGISTERS_IN_FLIGHT // cost, 2), most)
+
+        def read_or_skip(part: jax.Array) -> State:
+            acc, row_max, row_sum = read(jnp.minimum(part, count - 1))
+            return State(acc, jnp.where(part < count, row_max, -jnp.inf), row_sum)
+
+        def add_batch(step: Any, state: State) -> State:
+            parts = [read_or_skip(step * batch + i) for i in range(batch)]
+            return softmax.combine([state, *parts], self.spread)
+
+        shape = (self.head_dim,) if self.rows == 1 else (self.rows, self.head_dim)
+        state = registers.empty_state(shape, self._layout)
+        if batch == most:
+            return add_batch(0, state)
+        return lax.fori_loop(0, cdiv(jnp.int32(count), batch), add_batch, state)  # type: ignore[no-any-return]
+
+
+def merge(target: Target, outs: jax.Array, lses: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns the merged output and log-sum-exp."""
+    num_parts, *shape, head_dim = outs.shape
+    num_rows = math.prod(shape)
+    block = RowBlock.fit(num_rows, num_rows, head_dim, target)
+
+    def merge_states(inputs: tuple[Any, Any], outputs: tuple[Any, Any], _: None) -> None:
+        (outs_gmem, lses_gmem), (out_gmem, lse_gmem) = inputs, outputs
+        rows = block.index(lax.axis_index("rows") * block.rows)
+
+        def read(part: jax.Array) -> State:
+            out, lse = block.load(outs_gmem.at[part, rows]), block.load(lses_gmem.at[part, rows])
+            return softmax.from_result(out, lse, block.spread)
+
+        out, lse = softmax.finish(block.fold(read, num_parts, num_parts), None, block.spread)
+        out_gmem[rows], lse_gmem[rows] = out.astype(out_gmem.dtype), lse
+
+    out, lse = launch.launch(
+        merge_states,
+        (outs.reshape(num_parts, num_rows, head_dim), lses.reshape(num_parts, num_rows)),
+        outputs=(
+            jax.ShapeDtypeStruct((num_rows, head_dim), outs.dtype),
+            jax.ShapeDtypeStruct((num_rows,), jnp.float32),
+        ),
+        grid={"rows": num_rows // block.rows},
+        target=target,
+    )
+    return out.reshape(*shape, head_dim), lse.reshape(shape)

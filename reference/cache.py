@@ -1,0 +1,56 @@
+"""Paged pools in one plain form, and their conversion to and from each layout."""
+
+import dataclasses
+
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Pool:
+    """Keys or values, as `[pages, page_size, Hkv, D]` stored numbers and their scale.
+
+    The scale is None, `[]`, `[Hkv]` or `[pages, Hkv, page_size]`.
+    """
+
+    stored: np.ndarray
+    scale: np.ndarray | None = None
+
+    def tokens(self, pages: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        """Returns the real `[positions, Hkv, D]` values of the request that owns `pages`."""
+        page_size = self.stored.shape[1]
+        page, offset = pages[positions // page_size], positions % page_size
+        values = self.stored[page, offset].astype(np.float64)
+        if self.scale is None:
+            return values
+        scale = self.scale[page, :, offset] if self.scale.ndim == 3 else self.scale
+        return values * np.asarray(scale, np.float64)[..., None]
+
+
+def to_layout(
+    k: np.ndarray, v: np.ndarray, layout: str, *, transposed_v: bool = False
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Rearranges `[pages, page_size, Hkv, D]` pools into `layout`."""
+    pages, page_size, heads, _ = k.shape
+    if layout == "interleaved":
+        return np.stack([k, v], axis=3).reshape(pages, page_size, 2 * heads, -1), None
+    if layout == "vectorized":
+        x = 16 // k.itemsize
+        k = k.reshape(pages, page_size, heads, -1, x).transpose(0, 2, 3, 1, 4)
+        if transposed_v:
+            return k, v.reshape(pages, page_size // x, x, heads, -1).transpose(0, 3, 1, 4, 2)
+        return k, v.transpose(0, 2, 3, 1)
+    order = {"NHD": (0, 1, 2, 3), "HND": (0, 2, 1, 3), "heads_first": (2, 0, 1, 3)}[layout]
+    return k.transpose(order), v.transpose(order)
+
+
+def from_layout(k: np.ndarray, v: np.ndarray | None, layout: str) -> tuple[np.ndarray, np.ndarray]:
+    """The inverse of `to_layout`."""
+    if v is None:
+        return k[:, :, 0::2], k[:, :, 1::2]
+    if layout == "vectorized":
+        pages, heads, _, page_size, _ = k.shape
+        v = v.transpose(0, 2, 4, 1, 3) if v.ndim == 5 else v.transpose(0, 3, 1, 2)
+        shape = (pages, page_size, heads, -1)
+        return k.transpose(0, 3, 1, 2, 4).reshape(shape), v.reshape(shape)
+    order = {"NHD": (0, 1, 2, 3), "HND": (0, 2, 1, 3), "heads_first": (1, 2, 0, 3)}[layout]
+    return k.transpose(order), v.transpose(order)

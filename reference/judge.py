@@ -1,0 +1,54 @@
+"""Decides whether a result is right, by comparing its error with a plain version's."""
+
+from collections.abc import Callable
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+# Takes `rounding=` and returns (output, log-sum-exp).
+Oracle = Callable[..., tuple[np.ndarray, np.ndarray]]
+
+_FLOAT32_EPS = float(np.finfo(np.float32).eps)
+
+
+def assert_matches(out: Any, lse: Any, oracle: Oracle) -> float:
+    """Raises `AssertionError` unless `out` and `lse` (or None) are as good as a plain version's.
+
+    The largest error may be twice the plain version's and the mean 1.5 times, plus a floor:
+    half a unit in the last place of the output's dtype for the largest, and eight float32 ones
+    for both. Each index of the first axis is judged on its own scale, since a long request's
+    outputs are much smaller than a short one's. Returns the largest error of `out`.
+    """
+    dtype = np.asarray(out).dtype
+    (want, want_lse), (plain, plain_lse) = oracle(rounding=np.float64), oracle(rounding=dtype)
+    out = np.asarray(out).astype(np.float64)
+    for i in range(len(want)):
+        _judge(f"out[{i}]", out[i], want[i], plain[i], float(ml_dtypes.finfo(dtype).eps), unit=0)
+        if lse is not None:
+            got = np.asarray(lse)[i]
+            _judge(f"lse[{i}]", got, want_lse[i], plain_lse[i], _FLOAT32_EPS, unit=1)
+    return float(np.abs(out - want).max())
+
+
+def _judge(
+    name: str, got: np.ndarray, want: np.ndarray, plain: np.ndarray, eps: float, unit: float
+) -> None:
+    """`unit` is the least magnitude that errors are taken relative to."""
+    if got.shape != want.shape:
+        raise AssertionError(f"{name} has shape {got.shape}, not {want.shape}.")
+    if np.isnan(want).any():
+        raise AssertionError(f"The oracle's {name} holds NaN: the inputs are at fault.")
+    finite = np.isfinite(want)
+    np.testing.assert_array_equal(got[~finite], want[~finite], err_msg=name)
+    if not finite.any():
+        return
+    error, plain_error = (np.abs(x[finite] - want[finite]) for x in (got, plain))
+    size = np.maximum(np.abs(want[finite]), unit)
+    limits = {
+        "max": 2 * plain_error.max() + (eps / 2 + 8 * _FLOAT32_EPS) * size.max(),
+        "mean": 1.5 * plain_error.mean() + 8 * _FLOAT32_EPS * size.mean(),
+    }
+    for measure, limit in limits.items():
+        if not (found := getattr(error, measure)()) <= limit:
+            raise AssertionError(f"The {measure} error of {name} is {found:.3g} > {limit:.3g}.")
