@@ -50,7 +50,9 @@ def find_slots(
         return jnp.full_like(requests + positions, -1)
     columns, offsets = divmod(positions, page_size)
     pages = table.at[requests, columns].get(mode="fill", fill_value=-1, wrap_negative_indices=False)
-    return jnp.where(within(pages, 0, checks.INT32_MAX // page_size), pages * page_size + offsets, -1)
+    return jnp.where(
+        within(pages, 0, checks.INT32_MAX // page_size), pages * page_size + offsets, -1
+    )
 
 
 def append_kv(

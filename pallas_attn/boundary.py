@@ -53,7 +53,7 @@ def _call(function: Callable[..., Any], options: Hashable, *operands: Any) -> An
 
 def call(function: Callable[..., Result], options: Hashable, *operands: Any) -> Result:
     """Returns `function(options, *operands)`. `options` is static; `operands` are pytrees."""
-    return _call(function, options, *operands)  # type: ignore[no-any-return]
+    return _call(function, options, *operands)
 
 
 def _abstract_eval(*_: Any, jaxpr: Any) -> tuple[Any, Any]:

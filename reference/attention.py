@@ -36,7 +36,9 @@ def attention(
             logits = soft_cap * np.tanh(logits / soft_cap)
         sink = np.full((q_len, 1), -np.inf if sinks is None else sinks[head], real)
         weights, lse[:, head] = _softmax(np.hstack([np.where(visible, logits, -np.inf), sink]))
-        out[:, head] = (weights[:, :-1].astype(rounding).astype(real) @ v[:, kv_head]).astype(rounding)
+        out[:, head] = (weights[:, :-1].astype(rounding).astype(real) @ v[:, kv_head]).astype(
+            rounding
+        )
     return out, lse
 
 

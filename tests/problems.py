@@ -54,7 +54,14 @@ class Problem:
                 shape = {"num_q_heads": q.shape[2], "q_len": q.shape[1], "window": self.window}
                 lens = pa.plan_decode(lens, cache, **shape, **plan)
             return pa.paged_decode(
-                q, cache, table, lens, window=self.window, return_lse=True, backend=backend, **options
+                q,
+                cache,
+                table,
+                lens,
+                window=self.window,
+                return_lse=True,
+                backend=backend,
+                **options,
             )
 
         return jax.device_get(variant(step)(*self.args))

@@ -84,7 +84,7 @@ def _attend(options: Options, schedule: Schedule, operands: Operands, tables: Ta
     slots = (schedule.num_slots, rows)
     partials = State(float32(*slots, head_dim), float32(*slots), float32(*slots))
     tile_bytes = _SMEM_BYTES - BLOCK_Q * head_dim * 2
-    return launch(  # type: ignore[no-any-return]
+    return launch(
         paged_decode,
         (operands._replace(q=q.reshape(size, rows, head_dim)), tables),
         outputs=Results(
@@ -239,7 +239,7 @@ class _Block:
             origin = (first + i) * self.stream.block_kv
             return run(Tile(step + i, origin, piece.start, piece.stop), carry)
 
-        return lax.fori_loop(0, count, visit, carry)  # type: ignore[no-any-return]
+        return lax.fori_loop(0, count, visit, carry)
 
 
 def _merge(
@@ -259,7 +259,9 @@ def _merge(
         mine = block.index(first_row)
 
         def read(part: jax.Array) -> State:
-            return State(*(block.load(ref.at[job.first_slot + part, mine]) for ref in partials_gmem))
+            return State(
+                *(block.load(ref.at[job.first_slot + part, mine]) for ref in partials_gmem)
+            )
 
         @pl.when(job.count > 1)
         def _() -> None:
@@ -272,7 +274,7 @@ def _merge(
             if lse_gmem is not None:
                 lse_gmem[job.request, mine] = lse
 
-    return launch_in_place(  # type: ignore[no-any-return]
+    return launch_in_place(
         merge_splits,
         (tables, results.partials, operands.sinks),
         (results.out, results.lse),

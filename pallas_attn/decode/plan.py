@@ -28,7 +28,7 @@ class DecodePlan:
     @property
     def kv_lens(self) -> jax.Array:
         """int32 `[B]`: the lengths that the plan was made for."""
-        return self._tables.kv_lens  # type: ignore[no-any-return]
+        return self._tables.kv_lens
 
 
 def plan_decode(

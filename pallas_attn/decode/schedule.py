@@ -135,7 +135,7 @@ class Balanced:
         tiles = self._tiles(kv_lens)[1]
         starts = _running_sums(tiles + SURCHARGE)
         cuts = jnp.arange(self.num_workers) * self._share(starts[-1], tiles.max)
-        first_requests = (starts[1:-1] <= cuts[:, None]).sum(axis=1)
+        first_requests = (starts[None, 1:-1] <= cuts[:, None]).sum(axis=1)
         return Tables(kv_lens, starts, first_requests, tiles.max() if self.max_splits else None)
 
     def _line(self, tables: Tables) -> tuple[jax.Array, Callable[..., Any], Callable[..., Any]]:
@@ -150,7 +150,9 @@ class Balanced:
         share = self._share(ends.pop(), lambda: functools.reduce(jnp.maximum, tiles))
 
         def start_of(request: jax.Array) -> jax.Array:
-            return sum((lax.select(request == i + 1, end, zero) for i, end in enumerate(ends)), zero)
+            return sum(
+                (lax.select(request == i + 1, end, zero) for i, end in enumerate(ends)), zero
+            )
 
         def first_request_of(worker: jax.Array) -> jax.Array:
             return sum(((end <= worker * share).astype(jnp.int32) for end in ends), zero)
@@ -211,7 +213,7 @@ def _running_sums(x: jax.Array) -> jax.Array:
     if len(x) > 1024:
         return jnp.cumulative_sum(x, include_initial=True)
     # Quadratic, but XLA makes it one launch, and a cumsum three.
-    return jnp.where(jnp.arange(len(x)) < jnp.arange(len(x) + 1)[:, None], x, 0).sum(axis=1)
+    return jnp.where(jnp.tri(len(x) + 1, len(x), -1, bool), x[None], 0).sum(axis=1)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -29,7 +29,10 @@ def decode(options: Options, operands: Operands, kv_lens: jax.Array) -> tuple[ja
     per_key = max(spec.num_kv_heads * max(spec.head_dim, spec.value_dim), q_len * num_q_heads)
     block = max(min(_MAX_BLOCK, _MAX_ELEMENTS // (_GROUP * per_key)), 1)
     if options.split_size is None:
-        group, block = min(_GROUP, size), min(block, masks.max_live_keys(capacity, q_len, options.window))
+        group, block = (
+            min(_GROUP, size),
+            min(block, masks.max_live_keys(capacity, q_len, options.window)),
+        )
     else:
         # XLA picks its matmuls by shape, so equal bits need shapes that ignore the batch.
         group, block = _GROUP, min(block, options.split_size)

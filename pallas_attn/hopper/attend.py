@@ -70,7 +70,7 @@ class Attender:
 
         def qk(scores_ref: Any) -> jax.Array:
             plgpu.wgmma(scores_ref, self.q_smem, k_smem.transpose((1, 0)))
-            return scores_ref[...]  # type: ignore[no-any-return]
+            return scores_ref[...]
 
         shape = (self.q_smem.shape[0], self.stream.block_kv)
         scores = pl.run_scoped(qk, plgpu.ACC(shape, jnp.float32))
@@ -131,7 +131,7 @@ class Attender:
             start, stop = (per_row(edge - tile.origin, logits) for edge in self.visible)
             return jnp.where(within(iota(logits.shape, 1, WGMMA), start, stop), logits, -jnp.inf)
 
-        return lax.cond(self._reaches_outside(tile, *self.shared), masked, lambda: logits)  # type: ignore[no-any-return]
+        return lax.cond(self._reaches_outside(tile, *self.shared), masked, lambda: logits)
 
     def _clear_dead_values(self, tile: Tile, v_smem: Any) -> None:
         """A zero weight does not cancel a NaN, so values outside the live range become 0."""

@@ -52,7 +52,7 @@ def launch(
             unsafe_no_auto_barriers=True,
             lowering_semantics=plgpu.LoweringSemantics.Lane,
         ),
-        interpret=plgpu.InterpretGPUParams() if target.interpret else None,
+        interpret=plgpu.InterpretGPUParams(detect_races=True) if target.interpret else None,
     )(*input_leaves)
     return output_tree.unflatten(results)
 

@@ -65,7 +65,9 @@ def declare(spec: CacheSpec, cache: PagedKVCache, block_kv: int, smem_bytes: int
     scaled = [side for side in SIDES if spec.per_token(scale_of(cache, side))]
     scale_shape = (copies, max(copy_size, _MIN_COPY))
 
-    stage_bytes = 2 * math.prod(shape) * spec.dtype.itemsize + len(scaled) * math.prod(scale_shape) * 4
+    stage_bytes = (
+        2 * math.prod(shape) * spec.dtype.itemsize + len(scaled) * math.prod(scale_shape) * 4
+    )
     if quantized:
         smem_bytes -= 2 * math.prod(shape) * 2 + 3 * 1024
     depth = min(smem_bytes // stage_bytes, _MAX_DEPTH)
@@ -189,4 +191,4 @@ class PageStream:
         lost = self.buffers.lost[self._lost_slot(step)] != 0
         for given, used in zip(self.layer, self._layer_index, strict=True):
             lost |= given != used
-        return lost  # type: ignore[no-any-return]
+        return lost

@@ -23,7 +23,7 @@ from pallas_attn.hopper.registers import ROWS, WGMMA
 def gather_rows(ref: Any, rows: jax.Array, *, interpret: bool) -> jax.Array:
     """Returns `ref[rows]` for a contiguous `[N]` or `[N, D]` reference."""
     if interpret:
-        return ref[...][rows]  # type: ignore[no-any-return]
+        return ref[...][rows]
     shape, layout = (len(rows), *ref.shape[1:]), WGMMA if ref.ndim == 2 else ROWS
 
     @plgpu.inline_mgpu(
@@ -40,7 +40,7 @@ def gather_rows(ref: Any, rows: jax.Array, *, interpret: bool) -> jax.Array:
         values = np.array(halves, dtype=object).T.reshape(tiled.registers_shape(shape))
         return mgpu.FragmentedArray(_registers=values, _layout=tiled, _is_signed=None)
 
-    return gather(ref, rows)  # type: ignore[no-any-return]
+    return gather(ref, rows)
 
 
 def scatter_rows(ref: Any, rows: jax.Array, values: jax.Array, *, interpret: bool) -> None:

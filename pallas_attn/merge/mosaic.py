@@ -37,7 +37,9 @@ class RowBlock:
     def fit(cls, total_rows: int, multiple_of: int, head_dim: int, target: Target) -> "RowBlock":
         """Takes as many rows per block as leave every core several blocks."""
         most = total_rows // (_BLOCKS_PER_CORE * target.num_cores)
-        return cls(next(n for n in (16, 4, 1) if n == 1 or n <= most and multiple_of % n == 0), head_dim)
+        return cls(
+            next(n for n in (16, 4, 1) if n == 1 or n <= most and multiple_of % n == 0), head_dim
+        )
 
     @property
     def _layout(self) -> Any:
@@ -52,7 +54,7 @@ class RowBlock:
     def load(self, ref: Any) -> jax.Array:
         """Loads the rows' values, or one number for each row."""
         if not ref.shape:
-            return ref[()]  # type: ignore[no-any-return]
+            return ref[()]
         layout = self._layout if ref.shape[-1] == self.head_dim else self._layout.reduce(1)
         return plgpu.load(ref, layout=layout, optimized=False)
 
@@ -78,7 +80,7 @@ class RowBlock:
         state = registers.empty_state(shape, self._layout)
         if batch == most:
             return add_batch(0, state)
-        return lax.fori_loop(0, cdiv(jnp.int32(count), batch), add_batch, state)  # type: ignore[no-any-return]
+        return lax.fori_loop(0, cdiv(jnp.int32(count), batch), add_batch, state)
 
 
 def merge(target: Target, outs: jax.Array, lses: jax.Array) -> tuple[jax.Array, jax.Array]:

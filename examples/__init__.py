@@ -1,0 +1,1 @@
+"""Programs that use pallas_attn."""

@@ -1,0 +1,47 @@
+"""Sets the suite up for the machine: kernels run on a Hopper GPU, or else in the interpreter."""
+
+import dataclasses
+import os
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share the GPU.
+
+import jax
+
+jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+
+import pytest
+
+from pallas_attn import backends
+from tests.machine import BACKENDS, INTERPRETED, ON_HOPPER
+
+
+def pytest_report_header():
+    kernels = "on the GPU" if ON_HOPPER else "interpreted" if INTERPRETED else "not run"
+    return f"JAX {jax.__version__} on {jax.devices()[0].device_kind}; Mosaic kernels {kernels}"
+
+
+def pytest_collection_modifyitems(config, items):
+    if not ON_HOPPER:
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("gpu")])
+        items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def races():
+    """Fails any test in which the interpreter saw a data race."""
+    if not INTERPRETED:
+        yield None
+        return
+    from tests import interpreter
+
+    target = dataclasses.replace(backends.current_target(), can_interpret=True)
+    with backends.tracing_for(target), interpreter.watching_for_races() as found:
+        yield found
+        assert not found(), "The interpreter found a data race."

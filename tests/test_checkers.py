@@ -1,0 +1,57 @@
+"""The checks that judge the library can themselves fail."""
+
+import jax
+import numpy as np
+import pytest
+
+import reference
+from tests.machine import INTERPRETED
+from tests.problems import BF16, make_problem
+
+
+def test_oracle_agrees_with_jax():
+    rng = np.random.default_rng(0)
+    q, (k, v) = (
+        rng.standard_normal((3, 6, 8), np.float32),
+        rng.standard_normal((2, 9, 2, 8), np.float32),
+    )
+    pools = (reference.Pool(x.reshape(3, 3, 2, 8)[::-1]) for x in (k, v))
+    out, _ = reference.paged_decode(q[None], *pools, np.array([[2, 1, 0]]), [9], window=4)
+    visible = np.tri(3, 9, 6, bool) & ~np.tri(3, 9, 2, bool)
+    with jax.default_matmul_precision("highest"), jax.numpy_rank_promotion("allow"):
+        want = jax.nn.dot_product_attention(q, k, v, mask=visible[None])
+    np.testing.assert_allclose(out[0], want, atol=1e-5)
+
+
+@pytest.mark.parametrize("fault", ["one_percent", "nan", "dropped_key", "lse"])
+def test_judge_rejects_a_small_fault_in_a_long_request(fault):
+    problem = make_problem([3, 900], q=0.3)
+    out, lse = (x.copy() for x in problem.check("xla"))
+    if fault == "one_percent":
+        out[1] = (out[1] * 1.01).astype(BF16)
+    elif fault == "nan":
+        out[1, 0, 0, 0] = np.nan
+    elif fault == "dropped_key":
+        out, _ = problem.replace(lens=np.int32([3, 899])).decode("xla")
+    else:
+        lse[1] += 1e-4
+    with pytest.raises(AssertionError, match=r"error of (out|lse)\[1\]"):
+        problem.assert_solved(out, lse)
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="Races are detected by the interpreter")
+def test_race_detector_sees_a_buffer_freed_too_early(races, monkeypatch):
+    from pallas_attn.hopper.ring import Ring
+
+    take, free = Ring.take, Ring.free
+    monkeypatch.setattr(Ring, "take", lambda ring, step: (take(ring, step), free(ring, step))[0])
+    monkeypatch.setattr(Ring, "free", lambda ring, step: None)
+    problem = make_problem([512], heads=(13, 1), head_dim=128, page_size=64)
+    try:
+        problem.decode("mosaic", num_splits=1)
+    except Exception as error:  # JAX 0.12 raises. 0.11.2 only notes the race.
+        raised = str(error)
+    else:
+        raised = "RACE"
+    assert races()
+    assert "RACE" in raised

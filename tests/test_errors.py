@@ -1,0 +1,171 @@
+"""Bad input gets an error that names the argument; a slow path gets a warning."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_attn as pa
+from pallas_attn import backends
+from tests.machine import H100, lower_for_hopper, needs_mosaic
+from tests.problems import BF16, FP8, FP16, FP32, make_problem
+
+Q, POOL = np.zeros((2, 4, 64), BF16), np.zeros((6, 16, 2, 64), BF16)
+CACHE, TABLE, LENS = pa.PagedKVCache(POOL, POOL), np.array([[0, 1], [2, -1]]), np.array([20, 3])
+NEW, ONE = np.zeros((1, 2, 64), BF16), np.ones((), FP32)
+LAYERED = pa.PagedKVCache(POOL[None], POOL[None])
+VECTORIZED_K = np.zeros((6, 2, 8, 4, 8), BF16)
+
+
+def decode(q=Q, cache=CACHE, table=TABLE, lens=LENS, **options):
+    return pa.paged_decode(q, cache, table, lens, **options)
+
+
+def decode_from(*fields, **keywords):
+    return decode(cache=pa.PagedKVCache(*fields, **keywords))
+
+
+def plan(lens=LENS, **options):
+    return pa.plan_decode(lens, CACHE, **{"num_q_heads": 4} | options)
+
+
+def zeros(*, head_dim=64, dtype=BF16, num_pages=1, **options):
+    return pa.PagedKVCache.zeros(num_pages, 16, 2, head_dim, dtype, **options)
+
+
+BAD_CALLS = {
+    r"q must have shape \[B, Hq, 64\] or .* got \[2, 4, 32\]": lambda: decode(Q[..., :32]),
+    "q must have dtype .* got int8": lambda: decode(Q.astype(np.int8)),
+    "q must be an array, got NoneType": lambda: decode(None),
+    "heads in q must be a multiple of the cache's 2 KV heads, got 3": lambda: decode(Q[:, :3]),
+    r"page_table must have shape \[2, max_pages\]": lambda: decode(table=TABLE[:1]),
+    "page_table must have an integer dtype": lambda: decode(table=TABLE / 1),
+    "page_table must have at least one column": lambda: decode(table=TABLE[:, :0]),
+    r"kv_lens must have shape \[2\]": lambda: decode(lens=5),
+    "window .* at least 1, got 0": lambda: decode(window=0),
+    "window .* got -1": lambda: decode(window=-1),
+    "window .* static_argnames": lambda: jax.jit(lambda w: decode(window=w))(4),
+    "num_splits .* got 1.5": lambda: decode(num_splits=1.5),
+    "split_size .* got 0": lambda: decode(split_size=0),
+    "max_kv_len .* got True": lambda: decode(max_kv_len=True),
+    "num_splits and split_size each": lambda: decode(num_splits=2, split_size=64),
+    "soft_cap must be a positive number or None, got 0": lambda: decode(soft_cap=0),
+    "scale must be a finite number": lambda: decode(scale=np.nan),
+    r"scale must have shape \[\]": lambda: decode(scale=jnp.ones(4)),
+    r"sinks must have shape \[4\]": lambda: decode(sinks=np.zeros(2)),
+    "backend must be .* got 'cuda'": lambda: decode(backend="cuda"),
+    "layer was given": lambda: decode(layer=0),
+    "layer is needed": lambda: decode(cache=LAYERED),
+    r"layer must be in \[0, 1\), got 1": lambda: decode(cache=LAYERED, layer=1),
+    "made for window None, but this call has 8": lambda: decode(lens=plan(), window=8),
+    "made for window 8, but this call has None": lambda: decode(lens=plan(window=8)),
+    "made for q_len 2, but this call has 1": lambda: decode(lens=plan(q_len=2)),
+    "made for num_q_heads 8, but this call has 4": lambda: decode(lens=plan(num_q_heads=8)),
+    "made for num_kv_heads 2": lambda: decode(
+        cache=pa.PagedKVCache(*[POOL[:, :, :1]] * 2), lens=plan()
+    ),
+    "a plan and num_splits each": lambda: decode(lens=plan(), num_splits=2),
+    "a plan and split_size each": lambda: decode(lens=plan(), split_size=64),
+    "num_q_heads must be a multiple": lambda: plan(num_q_heads=5),
+    "num_workers .* got 0": lambda: plan(num_workers=0),
+    "max_splits .* got 0": lambda: plan(max_splits=0),
+    r"kv_lens must have shape \[B\]": lambda: plan(TABLE),
+    "cache must be a PagedKVCache, got tuple": lambda: decode(cache=(POOL, POOL)),
+    "layout must be one of .* got 'nhd'": lambda: pa.PagedKVCache(POOL, POOL, layout="nhd"),
+    r"cache.k must have shape \[page, token, head, channel\]": lambda: decode_from(POOL[0], POOL),
+    r"cache.v must have shape \[6, 16, 2, 64\]": lambda: decode_from(POOL, POOL[:5]),
+    "cache.v, like cache.k, must have dtype bfloat16": lambda: decode_from(POOL, POOL.astype(FP16)),
+    "cache.v must be None": lambda: decode_from(POOL, POOL, layout="interleaved"),
+    "cache.k needs 2.Hkv heads": lambda: decode_from(POOL[:, :, :1], None, layout="interleaved"),
+    "cache.k must not have an empty axis": lambda: decode_from(POOL[:0], POOL[:0]),
+    "cache.v is transposed": lambda: decode_from(VECTORIZED_K, VECTORIZED_K, layout="vectorized"),
+    "cache.k_scale is for FP8": lambda: decode_from(POOL, POOL, ONE),
+    "cache.k_scale must be an array, got float": lambda: decode_from(*[POOL.astype(FP8)] * 2, 0.5),
+    r"cache.v_scale must have shape \[\] or \[2\] or \[6, 2, 16\]": lambda: decode_from(
+        *[POOL.astype(FP8)] * 2, ONE, np.ones((6, 16, 2), FP32)
+    ),
+    "the cache must have dtype .* got int8": lambda: zeros(dtype=np.int8),
+    "num_pages must be an integer of at least 1": lambda: zeros(num_pages=0),
+    "per_token_scales needs dtype": lambda: zeros(per_token_scales=True),
+    "head_dim must be a multiple of 8": lambda: zeros(head_dim=20, layout="vectorized"),
+    r"k must have shape \[2, 2, 64\]": lambda: pa.append_kv(CACHE, NEW, NEW, [0, 1]),
+    "v must have dtype .* got float8": lambda: pa.append_kv(CACHE, NEW, NEW.astype(FP8), [0]),
+    r"slots must have shape \[N\]": lambda: pa.append_kv(CACHE, NEW, NEW, [[0]]),
+    r"positions must have shape \[2\]": lambda: pa.token_slots(TABLE, [0, 1], [0], page_size=16),
+    r"lses must have shape \[2, 4\]": lambda: pa.merge_states(Q, np.zeros((4, 2))),
+    "outs must have shape .* S >= 1": lambda: pa.merge_states(Q[:0], np.zeros((0, 4))),
+    r"kv_lens\[0\] is 33, but must be in \[0, 32\]": lambda: pa.check_page_table(
+        CACHE, TABLE, [33, 0]
+    ),
+    r"kv_lens\[1\] is -2": lambda: pa.check_page_table(CACHE, TABLE, [0, -2]),
+    r"page_table\[0, 1\] is 6": lambda: pa.check_page_table(CACHE, TABLE + 5, [17, 0]),
+    r"slots\[1\] is 96, past the pool": lambda: pa.check_slots(CACHE, [0, 96]),
+    "slots is traced": lambda: jax.jit(lambda slots: pa.check_slots(CACHE, slots))(LENS),
+}
+
+
+@pytest.mark.parametrize("message", BAD_CALLS)
+def test_bad_call_is_named(message):
+    with pytest.raises(ValueError, match=message):
+        BAD_CALLS[message]()
+
+
+def test_value_checks_ignore_dead_entries_only():
+    problem = make_problem([100, 0, 17], window=20, q_len=2)
+    problem.table[0, :4] = -1
+    pa.check_page_table(*problem.args[1:], window=20, q_len=2)
+    pa.check_slots(CACHE, [-1, 95, -1, 0])
+    with pytest.raises(ValueError, match=r"page_table\[0, 3\] is -1"):
+        pa.check_page_table(*problem.args[1:], window=36, q_len=2)
+
+
+def test_grad_says_that_the_library_is_for_inference():
+    for function in (
+        lambda x: decode(Q + x.astype(BF16)),
+        lambda x: pa.append_kv(CACHE, NEW.astype(FP32) + x, NEW, [0]).k,
+        lambda x: pa.merge_states(Q, jnp.zeros((2, 4)) + x)[1],
+    ):
+        with pytest.raises(NotImplementedError, match="for inference"):
+            jax.grad(lambda x, function=function: function(x).astype(FP32).sum())(ONE)
+
+
+@needs_mosaic
+def test_oversized_scratch_is_refused_with_a_size_that_fits():
+    q, table = (
+        jax.ShapeDtypeStruct((256, 32, 64), BF16),
+        jax.ShapeDtypeStruct((256, 8192), np.int32),
+    )
+
+    def lower(**split):
+        return lower_for_hopper(lambda q, t: decode(q, CACHE, t, t[:, 0], **split), q, table)
+
+    with pytest.raises(ValueError, match=r"split_size=64 needs more than 1 GiB.*split_size=512"):
+        lower(split_size=64)
+    with pytest.raises(ValueError, match=r"num_splits=1000 needs .* num_splits=496"):
+        lower(num_splits=1000)
+    assert "mosaic_gpu" in lower(split_size=512)
+
+
+@pytest.mark.parametrize(
+    ("target", "q", "reason"),
+    [
+        (backends.Target("NVIDIA L4", "8.9", 58), Q, "Hopper GPU .* NVIDIA L4|needs JAX 0.11.2"),
+        (H100, Q.astype(FP16), "cache in q's dtype"),
+    ],
+)
+def test_fallback_on_a_gpu_warns_once_and_a_forced_kernel_raises(target, q, reason, monkeypatch):
+    monkeypatch.setattr(backends, "_warned", set())
+    with backends.tracing_for(target):
+        with pytest.warns(pa.FallbackWarning, match=reason) as caught:
+            _ = decode(q), decode(q), decode(q, backend="xla")
+        assert [warning.filename for warning in caught] == [__file__]
+        with pytest.raises(NotImplementedError, match=reason):
+            decode(q, backend="mosaic")
+
+
+def test_mosaic_declines_an_interpreter_that_cannot_run_it():
+    old = dataclasses.replace(H100, compute_capability=None, can_interpret=False)
+    with backends.tracing_for(old), pytest.raises(NotImplementedError, match="needs JAX 0.1"):
+        decode(backend="mosaic")

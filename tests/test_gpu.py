@@ -1,0 +1,154 @@
+"""What only a GPU can show: large pools, repeatability, long runs and time."""
+
+import functools
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import pallas_attn as pa
+from bench import timing
+from tests import serving
+from tests.problems import BF16, FP8, FP16, assert_same_bits, make_problem
+
+pytestmark = pytest.mark.gpu
+
+MIXED = [0, 1, 64, 65, 129, 7 * 64, 7 * 128 + 1, 20000] * 8
+
+
+@pytest.mark.parametrize(
+    ("dtype", "layout", "layers"),
+    [(FP8, "NHD", None), (BF16, "HND", None), (FP8, "interleaved", 3)],
+)
+def test_pages_past_element_2_to_the_31(dtype, layout, layers):
+    """The same tokens, appended at the start of a small pool and at the end of a huge one."""
+    heads, dim, page_size, length = 8, 128, 16, 1000
+    rng = np.random.default_rng(0)
+    q, (k, v) = rng.normal(size=(1, 32, dim)).astype(BF16), rng.normal(size=(2, length, heads, dim))
+    pages, layer = rng.permutation(63), layers and layers - 1
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def run(num_pages):
+        options = {"layout": layout, "per_token_scales": dtype == FP8, "num_layers": layers}
+        cache = pa.PagedKVCache.zeros(num_pages, page_size, heads, dim, dtype, **options)
+        assert num_pages < 100 or 2**31 * 1.3 < cache.k.size < 2**32
+        table = (num_pages - 1 - pages)[None]
+        slots = pa.token_slots(table, [0] * length, np.arange(length), page_size=page_size)
+        cache = pa.append_kv(cache, k, v, slots, layer=layer)
+        decode = functools.partial(pa.paged_decode, q, cache, table, [length], layer=layer)
+        return decode(backend="mosaic"), decode(backend="xla")
+
+    near = run(63)
+    assert np.abs(np.float32(near[0])).mean() > 0.01
+    assert_same_bits(run(180_000 // (6 if layers else 1)), near)
+
+
+@pytest.mark.parametrize("call", [{}, {"split_size": 1024}], ids=str)
+def test_70000_requests(call):
+    few = make_problem([0, 5, 64, 300, 1100], spare_columns=0, page_size=128)
+    out, lse = few.only(*list(range(5)) * 14000).decode("mosaic", **call)
+    for rows in (np.s_[:5], np.s_[35000:35005], np.s_[-5:]):
+        few.assert_solved(out[rows], lse[rows])
+    np.testing.assert_allclose(lse, np.tile(lse[:5], (14000, 1, 1)), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        {"heads": (8, 2), "head_dim": 128},
+        {"heads": (16, 1), "head_dim": 128, "scales": "token", "q_len": 4, "page_size": 128},
+        {"heads": (6, 2), "head_dim": 256, "scales": "token", "window": 5000},
+        {"heads": (8, 1), "dtype": FP16, "page_size": 64},
+    ],
+    ids=["bf16", "fp8", "fp8_small_pages", "fp16"],
+)
+def test_1000_repeats_give_equal_bits(shape):
+    problem = make_problem(MIXED, **shape)
+    want, args = problem.check("mosaic"), problem.args
+    decode = functools.partial(pa.paged_decode, window=problem.window, return_lse=True)
+
+    @jax.jit
+    def differs(args, want):
+        return sum((x != y).sum() for x, y in zip(decode(*args), want, strict=True))
+
+    want = jax.device_put(want)
+    assert not any(jax.device_get([differs(args, want) for _ in range(1000)]))
+
+
+def test_nan_left_in_scratch_changes_no_bit():
+    problem = make_problem([9000, 9000, 9000])
+    q, cache, table, lens = problem.args
+    decode, short = jax.jit(pa.paged_decode), np.int32([700, 0, 130])
+    want = np.asarray(decode(q, cache, table, short))
+    assert jnp.isnan(decode(q * jnp.nan, cache, table, lens)).all()
+    assert_same_bits(decode(q, cache, table, short), want)
+    problem.replace(lens=short).assert_solved(want, None)
+
+
+@pytest.mark.parametrize("depth", [256, 1024])
+def test_300_steps_do_not_drift(depth):
+    serving.check_rollout(
+        "mosaic", [depth], 300, heads=(24, 4), head_dim=256, page_size=64, dtype=FP16
+    )
+
+
+@pytest.mark.parametrize("scales", [None, "token"])
+def test_split_size_gives_the_same_bits_in_a_large_batch(backend, scales):
+    problem = make_problem(MIXED, heads=(8, 2), head_dim=128, scales=scales)
+    together = problem.decode(backend, split_size=256)
+    for request in (4, 7):
+        alone = problem.only(request).check(backend, split_size=256)
+        assert_same_bits(alone, [x[request : request + 1] for x in together])
+
+
+def test_grids_of_changing_size_in_one_process():
+    problem = make_problem([3000, 500])
+    for workers in (2, 5, 3, 4):
+        problem.check("mosaic", plan={"num_workers": workers})
+
+
+def chain(layers, q, cache, table, lens):
+    plan = pa.plan_decode(lens, cache, num_q_heads=q.shape[2])
+    for _ in range(layers):
+        q = pa.paged_decode(q * 8, cache, table, plan, backend="mosaic")
+    return q
+
+
+def test_command_buffer_replays_with_new_lengths():
+    *args, lens = make_problem([2000] * 40, heads=(8, 2), head_dim=128).args
+    lowered = jax.jit(functools.partial(chain, 8)).lower(*args, lens)
+    replayed, plain = lowered.compile(), lowered.compile({"xla_gpu_enable_command_buffer": ""})
+    for seed in range(5):
+        lens = np.random.default_rng(seed).integers(0, 2001, 40, np.int32)
+        want = plain(*args, lens)
+        assert jnp.isfinite(want).all()
+        assert_same_bits(replayed(*args, lens), want)
+
+
+@pytest.mark.alone
+def test_32_layers_compile_in_under_10_seconds():
+    args = make_problem([2000] * 48, heads=(32, 8), head_dim=128).args
+    start = time.perf_counter()
+    jax.jit(functools.partial(chain, 32)).lower(*args).compile()
+    print(f"32 layers compiled in {(seconds := time.perf_counter() - start):.1f} s")
+    assert seconds < 10
+
+
+@pytest.mark.alone
+def test_step_on_a_pool_64_times_larger_takes_the_same_time():
+    table, lens = jnp.arange(1024).reshape(8, 128), jnp.full(8, 2000)
+    q = jax.random.normal(jax.random.key(0), (8, 8, 128), BF16)
+
+    def microseconds(num_pages):
+        caches = [pa.PagedKVCache.zeros(num_pages, 16, 8, 128, BF16)]
+        step = jax.jit(serving.step, donate_argnums=0)
+
+        def run(_):
+            caches[0], out = step(caches[0], table, lens, q, q, q)
+            return out
+
+        return timing.time_on_gpu(run, None, live_bytes=2**30)[0].us
+
+    assert microseconds(64 * 1024) < 1.2 * microseconds(1024)

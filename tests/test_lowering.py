@@ -1,0 +1,38 @@
+"""Every kernel lowers for sm_90 with no GPU. That finds layout conflicts and oversized buffers."""
+
+import functools
+
+import jax
+import pytest
+
+import pallas_attn as pa
+from tests.decode_cases import CASES
+from tests.machine import lower_for_hopper, needs_mosaic
+from tests.problems import BF16, FP32, make_problem
+
+pytestmark = needs_mosaic
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_decode_lowers(name):
+    problem, call = CASES[name]
+
+    def lowering(step):
+        return functools.partial(lower_for_hopper, step)
+
+    assert "@mosaic_gpu" in make_problem(**problem).decode(None, variant=lowering, **call)
+
+
+@pytest.mark.parametrize("shape", [(40, 7, 64), (2, 4100, 128), (3, 8192, 32, 256)])
+def test_merge_lowers(shape):
+    parts = jax.ShapeDtypeStruct(shape, BF16), jax.ShapeDtypeStruct(shape[:-1], FP32)
+    assert "@mosaic_gpu" in lower_for_hopper(pa.merge_states, *parts)
+
+
+def test_layers_share_one_lowering():
+    def layers(q, *rest):
+        for _ in range(32):
+            q = pa.paged_decode(q, *rest)
+        return q
+
+    assert lower_for_hopper(layers, *make_problem([2000]).args).count("@mosaic_gpu") == 2

@@ -1,0 +1,168 @@
+"""The library under JAX's transformations."""
+
+import functools
+import re
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import pallas_attn as pa
+from pallas_attn.layouts import LAYOUTS
+from tests import serving
+from tests.machine import compiled_backends, lower_for_hopper, needs_mosaic
+from tests.problems import BF16, FP8, FP32, assert_same_bits, make_problem
+
+
+def test_plan_append_and_decode_replay_in_a_while_loop(backend):
+    """The first request grows from 255 keys to 257, across a page, a tile and a split."""
+    serving.check_rollout(backend, [254, 0], steps=3, page_size=128)
+
+
+def test_new_values_need_no_compile_and_no_transfer(backend):
+    chex.clear_trace_counter()
+
+    @jax.jit
+    @chex.assert_max_traces(n=1)
+    def decode(q, cache, table, plan, scale):
+        return pa.paged_decode(q, cache, table, plan, scale=scale, backend=backend)
+
+    # The large batch comes first, so its partial results are still in memory afterwards.
+    for seed, lens in enumerate([[400, 300], [3, 0]]):
+        problem = make_problem([400, 300], scales="head", page_size=128, seed=seed)
+        problem = problem.replace(lens=np.int32(lens))
+        q, cache, table, lens = problem.args
+        plan, scale = pa.plan_decode(lens, cache, num_q_heads=4), jnp.float32(0.1 + seed / 10)
+        with jax.transfer_guard_device_to_host("disallow"):
+            out = jax.block_until_ready(decode(q, cache, table, plan, scale))
+        problem.assert_solved(np.asarray(out), None, scale=float(scale))
+
+
+def test_plan_for_another_page_size_and_dtype_is_still_right(backend):
+    problem = make_problem([300, 70], head_dim=128, page_size=64)
+    q, cache, table, lens = problem.args
+    plan = pa.plan_decode(lens, pa.PagedKVCache.zeros(1, 784, 1, 128, FP8), num_q_heads=4)
+    problem.assert_solved(np.asarray(pa.paged_decode(q, cache, table, plan, backend=backend)), None)
+
+
+def test_numpy_arrays_of_any_integer_dtype_and_three_dimensional_q():
+    problem = make_problem([100, 7], spare_columns=0)
+    table, lens = problem.table.astype(np.int64), problem.lens.astype(np.uint8)
+    cache = jax.device_get(problem.cache)
+    out, lse = pa.paged_decode(problem.q[:, 0], cache, table, lens, return_lse=True)
+    problem.assert_solved(np.asarray(out)[:, None], np.asarray(lse)[:, None])
+
+
+def test_x64_changes_nothing(backend):
+    problem = make_problem([200, 20], scales="head", page_size=128)
+    want = problem.check(backend, plan={}, sinks=np.ones(4))
+    with jax.enable_x64():
+        wide = problem.replace(
+            table=problem.table.astype(np.int64), lens=problem.lens.astype(np.int64)
+        )
+        assert_same_bits(wide.decode(backend, plan={}, sinks=np.ones(4), variant=jax.jit), want)
+
+
+@compiled_backends
+def test_vmap(backend):
+    problem = make_problem([300, 20])
+    q, cache, table, lens = problem.args
+    decode = functools.partial(pa.paged_decode, backend=backend)
+    outs = jax.vmap(decode, (0, None, None, 0))(
+        jnp.stack([q, -q]), cache, table, jnp.stack([lens, lens // 2])
+    )
+    problem.assert_solved(np.asarray(outs[0]), None)
+    problem.replace(q=-problem.q, lens=problem.lens // 2).assert_solved(np.asarray(outs[1]), None)
+
+
+def over_heads(backend, devices):
+    """A step with the heads sharded, which returns the cache and the output."""
+    heads, pool = jax.P(None, "tp"), jax.P(None, None, "tp")
+    cache = pa.PagedKVCache(pool, pool)
+    return jax.shard_map(
+        functools.partial(serving.step, backend=backend),
+        mesh=jax.sharding.Mesh(devices, ("tp",)),
+        in_specs=(cache, jax.P(), jax.P(), heads, heads, heads),
+        out_specs=(cache, heads),
+    )
+
+
+def step_args(problem):
+    """Arguments for a step that rewrites each request's last token with its own values."""
+    at = problem.table[np.arange(2), (problem.lens - 1) // 16], (problem.lens - 1) % 16
+    return *problem.args[1:], problem.q[:, 0], problem.keys.stored[at], problem.values.stored[at]
+
+
+@compiled_backends
+def test_shard_map_over_heads(backend):
+    problem = make_problem([600, 20], heads=(8, 2))
+    compiled = jax.jit(over_heads(backend, jax.devices()[:2])).lower(*step_args(problem)).compile()
+    assert not re.search("all-gather|all-reduce|collective-permute", compiled.as_text())
+    problem.assert_solved(np.asarray(compiled(*step_args(problem))[1])[:, None], None)
+
+
+@needs_mosaic
+def test_sharded_kernels_lower_in_place_under_x64():
+    args = jax.device_get(step_args(make_problem([600, 20], heads=(8, 2))))
+    with jax.enable_x64():
+        text = lower_for_hopper(over_heads("mosaic", jax.devices("cpu")), *args)
+    assert text.count("@mosaic_gpu") == 2
+    assert "output_operand_alias" in text
+
+
+def test_shard_map_notices_a_wrong_out_specs():
+    q, cache, table, lens = make_problem([40, 20]).args
+    decode = jax.shard_map(
+        lambda q: pa.paged_decode(q, cache, table, lens),
+        mesh=jax.sharding.Mesh(jax.devices("cpu"), ("tp",)),
+        in_specs=jax.P(None, None, "tp"),
+        out_specs=jax.P(),
+    )
+    with pytest.raises(ValueError, match="out_specs"):
+        jax.eval_shape(decode, q)
+
+
+def pool_cases():
+    # XLA's CPU back end widens a 16-bit or FP8 pool to scatter into it.
+    yield from ((layout, "xla", FP32) for layout in LAYOUTS)
+    for layout in LAYOUTS:
+        for backend in ("xla", "mosaic")[: 1 if layout == "vectorized" else 2]:
+            yield from (
+                pytest.param(layout, backend, d, marks=pytest.mark.gpu) for d in (BF16, FP8)
+            )
+
+
+@pytest.mark.parametrize(("layout", "backend", "dtype"), list(pool_cases()))
+def test_donated_pool_is_never_copied_under_scan(layout, backend, dtype):
+    options = {"layout": layout, "per_token_scales": dtype == FP8, "num_layers": 3}
+    cache = jax.eval_shape(lambda: pa.PagedKVCache.zeros(2**14, 16, 8, 128, dtype, **options))
+
+    def layers(cache, table, lens, q):
+        def layer(cache, index):
+            return serving.step(cache, table, lens, q, q, q, backend, layer=index)
+
+        return lax.scan(layer, cache, jnp.arange(3))
+
+    q = np.zeros((2, 8, 128), FP32 if dtype == FP32 else BF16)
+    lowered = jax.jit(layers, donate_argnums=0).lower(
+        cache, np.zeros((2, 32), int), np.int32([5, 9]), q
+    )
+    memory = lowered.compile().memory_analysis()
+    assert memory.alias_size_in_bytes == sum(
+        x.size * x.dtype.itemsize for x in jax.tree.leaves(cache)
+    )
+    assert memory.temp_size_in_bytes < 20 * 2**20  # The smallest array, the scales, has 24 MiB.
+
+
+def test_xla_memory_does_not_grow_with_batch_times_context():
+    cache = jax.eval_shape(
+        lambda: pa.PagedKVCache.zeros(2200, 128, 1, 128, FP8, per_token_scales=True)
+    )
+    q, lens = np.zeros((200, 4, 16, 128), BF16), np.int32([200003] + [257] * 199)
+    for split_size in (None, 256):
+        decode = jax.jit(functools.partial(pa.paged_decode, backend="xla", split_size=split_size))
+        compiled = decode.lower(q, cache, np.zeros((200, 1563), int), lens).compile()
+        assert compiled.memory_analysis().temp_size_in_bytes < 2**28
