@@ -46,7 +46,9 @@ def time_on_gpu(compiled: Any, argument: Any, live_bytes: int) -> tuple[Timing, 
     rotation = _Rotation(compiled, copies)
     jax.block_until_ready([rotation() for _ in copies])  # Each copy is now the least recently used.
     rotation.results.clear()
-    cupti: Any = profiler.Cupti(finalize=False)
+    # JAX 0.11 detaches CUPTI after each measurement by default, which is slow.
+    options: dict[str, Any] = {"finalize": False} if jax.__version_info__ < (0, 12) else {}
+    cupti: Any = profiler.Cupti(**options)
     _, runs = cupti.measure(rotation, aggregate=False, iterations=_REPEATS)()
 
     def median_us(milliseconds: Any) -> float:

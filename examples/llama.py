@@ -17,7 +17,7 @@ Weights = dict[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """The fields of a Hugging Face config.json that matter here. The defaults are SmolLM2-135M's."""
+    """The fields of config.json that matter here. The defaults are SmolLM2-135M's."""
 
     vocab_size: int = 49152
     hidden_size: int = 576

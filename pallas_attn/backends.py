@@ -46,7 +46,7 @@ def current_target() -> Target:
     """Describes JAX's default device."""
     if forced := _forced.get():
         return forced
-    device = jax.config.jax_default_device  # type: ignore[attr-defined]
+    device = jax.config.jax_default_device
     if not isinstance(device, jax.Device):
         device = jax.local_devices(backend=device)[0]
     if device.platform != "gpu":

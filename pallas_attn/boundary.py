@@ -40,7 +40,7 @@ def _call(function: Callable[..., Any], options: Hashable, *operands: Any) -> An
 
     @jax.jit
     def pallas_attn(*leaves: jax.Array) -> Any:
-        return function(options, *tree.unflatten(leaves))
+        return function(options, *jax.tree.unflatten(tree, leaves))
 
     with _default_numerics():
         plain = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves]

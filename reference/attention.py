@@ -4,6 +4,8 @@
 from: logits in float32, and weights and output rounded to the given dtype.
 """
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import DTypeLike
 
@@ -25,7 +27,7 @@ def attention(
 
     Returns the output `[T, Hq, D]` and the natural log-sum-exp `[T, Hq]`.
     """
-    real = np.float64 if np.dtype(rounding) == np.float64 else np.float32
+    real = _arithmetic(rounding)
     q, k, v = (np.asarray(x).astype(real) for x in (q, k, v))
     q_len, num_q_heads, head_dim = q.shape
     out, lse = np.zeros((q_len, num_q_heads, v.shape[-1])), np.zeros((q_len, num_q_heads))
@@ -36,10 +38,13 @@ def attention(
             logits = soft_cap * np.tanh(logits / soft_cap)
         sink = np.full((q_len, 1), -np.inf if sinks is None else sinks[head], real)
         weights, lse[:, head] = _softmax(np.hstack([np.where(visible, logits, -np.inf), sink]))
-        out[:, head] = (weights[:, :-1].astype(rounding).astype(real) @ v[:, kv_head]).astype(
-            rounding
-        )
+        rounded: np.ndarray = weights[:, :-1].astype(rounding).astype(real)
+        out[:, head] = (rounded @ v[:, kv_head]).astype(rounding)
     return out, lse
+
+
+def _arithmetic(rounding: DTypeLike) -> Any:
+    return np.float64 if np.dtype(rounding) == np.float64 else np.float32
 
 
 def _softmax(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -92,7 +97,7 @@ def merge_states(
     outs: np.ndarray, lses: np.ndarray, *, rounding: DTypeLike = np.float64
 ) -> tuple[np.ndarray, np.ndarray]:
     """Merges `outs [S, ..., D]` by their natural log-sum-exps `lses [S, ...]`."""
-    real = np.float64 if np.dtype(rounding) == np.float64 else np.float32
+    real = _arithmetic(rounding)
     weights, lse = _softmax(np.moveaxis(lses.astype(real), 0, -1))
     outs = np.where(lses[..., None] == -np.inf, 0, outs.astype(real))
     out = (np.moveaxis(weights, -1, 0)[..., None] * outs).sum(axis=0)

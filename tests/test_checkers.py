@@ -47,11 +47,9 @@ def test_race_detector_sees_a_buffer_freed_too_early(races, monkeypatch):
     monkeypatch.setattr(Ring, "take", lambda ring, step: (take(ring, step), free(ring, step))[0])
     monkeypatch.setattr(Ring, "free", lambda ring, step: None)
     problem = make_problem([512], heads=(13, 1), head_dim=128, page_size=64)
-    try:
+    if jax.__version_info__ < (0, 12):
         problem.decode("mosaic", num_splits=1)
-    except Exception as error:  # JAX 0.12 raises. 0.11.2 only notes the race.
-        raised = str(error)
+        assert races()
     else:
-        raised = "RACE"
-    assert races()
-    assert "RACE" in raised
+        with pytest.raises(Exception, match="RACE DETECTED"):
+            problem.decode("mosaic", num_splits=1)

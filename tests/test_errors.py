@@ -167,5 +167,5 @@ def test_fallback_on_a_gpu_warns_once_and_a_forced_kernel_raises(target, q, reas
 
 def test_mosaic_declines_an_interpreter_that_cannot_run_it():
     old = dataclasses.replace(H100, compute_capability=None, can_interpret=False)
-    with backends.tracing_for(old), pytest.raises(NotImplementedError, match="needs JAX 0.1"):
+    with backends.tracing_for(old), pytest.raises(NotImplementedError, match="needs JAX"):
         decode(backend="mosaic")

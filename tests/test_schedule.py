@@ -1,6 +1,7 @@
 """Seeded property tests of the planner and the static splits, with no kernel."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -121,7 +122,7 @@ def test_num_splits_cuts_equal_runs(size, window, num_splits):
     for lens in batches(size, seed=num_splits):
         check_schedule(schedule, lens)
     if window is None:
-        pieces = sum(check_schedule(schedule, [4096] * size), [])
+        pieces = itertools.chain(*check_schedule(schedule, [4096] * size))
         assert [stop - start for _, _, start, stop, _ in pieces] == [4096 // num_splits] * (
             size * num_splits
         )

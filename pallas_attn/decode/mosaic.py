@@ -32,6 +32,7 @@ from pallas_attn.hopper.launch import ROLE, launch, launch_in_place
 from pallas_attn.hopper.pages import PageStream, Tile
 from pallas_attn.hopper.ring import swizzled
 from pallas_attn.hopper.rows import gather_rows, scatter_rows
+from pallas_attn.hopper.versions import store_small
 from pallas_attn.merge.mosaic import RowBlock
 from pallas_attn.softmax import State
 
@@ -50,8 +51,8 @@ class Results(NamedTuple):
 
 def decode(
     static: tuple[Options, Schedule], operands: Operands, tables: Tables
-) -> tuple[jax.Array, jax.Array | None]:
-    """Returns the output, and the log-sum-exp if it is wanted."""
+) -> tuple[jax.Array, Any]:
+    """Returns the output, and the log-sum-exp or None."""
     options, schedule = static
     if isinstance(schedule, Balanced) and tables.starts is None:
         tables = schedule.tabulate(tables.kv_lens)
@@ -66,7 +67,7 @@ def _attend(options: Options, schedule: Schedule, operands: Operands, tables: Ta
     size, q_len, num_q_heads, head_dim = q.shape
     rows, quantized = q_len * num_q_heads, spec.dtype == checks.FP8
 
-    def float32(*shape: int) -> jax.ShapeDtypeStruct:
+    def float32(*shape: int) -> Any:
         return jax.ShapeDtypeStruct(shape, jnp.float32)
 
     def paged_decode(inputs: tuple[Operands, Tables], results: Results, scratch: Any) -> None:
@@ -263,16 +264,16 @@ def _merge(
                 *(block.load(ref.at[job.first_slot + part, mine]) for ref in partials_gmem)
             )
 
-        @pl.when(job.count > 1)
-        def _() -> None:
+        @pl.when(job.num_pieces > 1)
+        def merge() -> None:
             sinks = None
             if sinks_gmem is not None:
                 sinks = block.load(sinks_gmem.at[block.index(lax.rem(first_row, num_q_heads))])
-            state = block.fold(read, job.count, schedule.max_pieces)
+            state = block.fold(read, job.num_pieces, schedule.max_pieces)
             out, lse = softmax.finish(state, sinks, block.spread)
-            out_gmem[job.request, mine] = out.astype(out_gmem.dtype)
+            store_small(out_gmem.at[job.request, mine], out.astype(out_gmem.dtype))
             if lse_gmem is not None:
-                lse_gmem[job.request, mine] = lse
+                store_small(lse_gmem.at[job.request, mine], lse)
 
     return launch_in_place(
         merge_splits,

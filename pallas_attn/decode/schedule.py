@@ -41,11 +41,11 @@ class Piece(NamedTuple):
 
 
 class MergeJob(NamedTuple):
-    """The partial results of one request. There is nothing to do unless `count > 1`."""
+    """The partial results of one request. There is nothing to do unless it has several."""
 
     request: jax.Array
     first_slot: jax.Array
-    count: jax.Array
+    num_pieces: jax.Array
 
 
 class Tables(NamedTuple):

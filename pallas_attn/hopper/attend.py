@@ -46,7 +46,7 @@ class Attender:
     Attributes:
       stream: Where keys and values come from.
       q_smem: The queries.
-      scale: What turns a row's scores into logits, apart from per-token scales.
+      scale: What turns scores into logits, apart from per-token scales. One, or one per row.
       soft_cap: The cap on logits, if any.
       visible: The range of keys that each row sees.
       shared: A range of keys that all rows see. Tiles within it need no mask.
@@ -54,7 +54,7 @@ class Attender:
 
     stream: PageStream
     q_smem: Any
-    scale: jax.Array | float
+    scale: Any
     soft_cap: float | None
     visible: tuple[jax.Array, jax.Array]
     shared: tuple[jax.Array, jax.Array]

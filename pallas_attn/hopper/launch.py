@@ -34,7 +34,7 @@ def launch(
 
     def flat_body(*refs: Any) -> None:
         trees = jax.tree_util.treedef_tuple((input_tree, output_tree, scratch_tree))
-        body(*trees.unflatten(refs))
+        body(*jax.tree.unflatten(trees, refs))
 
     results = plgpu.kernel(
         flat_body,
@@ -54,7 +54,7 @@ def launch(
         ),
         interpret=plgpu.InterpretGPUParams(detect_races=True) if target.interpret else None,
     )(*input_leaves)
-    return output_tree.unflatten(results)
+    return jax.tree.unflatten(output_tree, results)
 
 
 def launch_in_place(

@@ -22,6 +22,7 @@ from pallas_attn import checks
 from pallas_attn.cache import MIN_SCALE, PagedKVCache, pool_of, scale_of
 from pallas_attn.hopper import registers
 from pallas_attn.hopper.ring import Ring
+from pallas_attn.hopper.versions import store_small
 from pallas_attn.layouts import CacheSpec, Side
 from pallas_attn.masks import within
 
@@ -135,7 +136,7 @@ class PageStream:
                 self.buffers.lost[self._lost_slot(tile.step)] = lost
             for i, (page, offset) in enumerate(sources):
                 index = (*layer, *spec.row_index(side, page, pl.ds(offset, size), self.head))
-                source = pool_of(self.cache_gmem, side).at[index]
+                source: Any = pool_of(self.cache_gmem, side).at[index]
                 plgpu.copy_gmem_to_smem(source, tile_smem.at[pl.ds(i * size, size)], filled)
                 if side == "k":
                     self._load_scales(page, offset, (ring.slot(tile.step), i), filled)
@@ -168,11 +169,12 @@ class PageStream:
                 raw = plgpu.load(raw_smem.at[slot, i, :size], layout=layout, optimized=False)
                 to = (lax.rem(tile.step, 2), pl.ds(i * size, size))
                 if side == "k":
-                    scales.k[to] = raw
+                    store_small(scales.k.at[to], raw)
                     continue
                 keys = tile.origin + i * size + registers.iota((size,), 0, layout)
                 scale = jnp.where(within(keys, tile.start, tile.stop), raw + MIN_SCALE, 1.0)
-                scales.log_v[to], scales.inverse_v[to] = jnp.log(scale), 1 / scale
+                store_small(scales.log_v.at[to], jnp.log(scale))
+                store_small(scales.inverse_v.at[to], 1 / scale)
 
     def token_scales(self, tile: Tile) -> TokenScales:
         """Attender: returns references to a tile's scales, which come with its keys."""

@@ -21,7 +21,7 @@ WIDENING = plgpu.Layout.TILED(
 
 def _tiled(tiles: Any, warp_dims: Any, lane_dims: Any) -> Any:
     """Returns a layout in the canonical form that Mosaic requires: without axes of size 1."""
-    layout = plgpu.Layout.TILED(
+    layout: Any = plgpu.Layout.TILED(
         plgpu.Tiling(tiles), warp_dims, lane_dims, vector_dim=-1, _check_canonical=False
     )
     canonical = layout.to_mgpu().canonicalize()

@@ -14,7 +14,8 @@ def swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     """Declares a buffer in the form that WGMMA reads."""
     itemsize = jnp.dtype(dtype).itemsize
     swizzle = min(shape[-1] * itemsize, 128)
-    transforms = (plgpu.TilingTransform((8, swizzle // itemsize)), plgpu.SwizzleTransform(swizzle))
+    tiles = plgpu.TilingTransform((8, swizzle // itemsize))  # type: ignore[abstract]
+    transforms = (tiles, plgpu.SwizzleTransform(swizzle))  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 

@@ -18,6 +18,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
 from pallas_attn.hopper.registers import ROWS, WGMMA
+from pallas_attn.hopper.versions import READ_ONLY
 
 
 def gather_rows(ref: Any, rows: jax.Array, *, interpret: bool) -> jax.Array:
@@ -27,7 +28,7 @@ def gather_rows(ref: Any, rows: jax.Array, *, interpret: bool) -> jax.Array:
     shape, layout = (len(rows), *ref.shape[1:]), WGMMA if ref.ndim == 2 else ROWS
 
     @plgpu.inline_mgpu(
-        arg_types=(plgpu.RefType(), ROWS),
+        arg_types=(READ_ONLY, ROWS),
         return_type=plgpu.ShapeDtypeStruct(shape, ref.dtype, layout),
     )
     def gather(_: Any, memref: Any, rows: Any) -> Any:
@@ -69,7 +70,7 @@ def _own_rows(rows: Any) -> list[Any]:
 
 
 def _pointers(memref: Any, row: Any) -> Iterator[Any]:
-    """Yields this thread's addresses in a row: lane l has columns 2 * (l % 4) and the next, of 8."""
+    """Yields this thread's addresses in a row. Of every 8 columns, lane l has pair l % 4."""
     i64, (_, *columns) = ir.IntegerType.get_signless(64), memref.type.shape
     offset = arith.extui(i64, row)
     if columns:

@@ -19,6 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_attn import softmax
 from pallas_attn.backends import Target
 from pallas_attn.hopper import launch, registers
+from pallas_attn.hopper.versions import store_small
 from pallas_attn.masks import cdiv
 from pallas_attn.softmax import State
 
@@ -38,7 +39,7 @@ class RowBlock:
         """Takes as many rows per block as leave every core several blocks."""
         most = total_rows // (_BLOCKS_PER_CORE * target.num_cores)
         return cls(
-            next(n for n in (16, 4, 1) if n == 1 or n <= most and multiple_of % n == 0), head_dim
+            next(n for n in (16, 4, 1) if n == 1 or (n <= most and multiple_of % n == 0)), head_dim
         )
 
     @property
@@ -98,7 +99,8 @@ def merge(target: Target, outs: jax.Array, lses: jax.Array) -> tuple[jax.Array, 
             return softmax.from_result(out, lse, block.spread)
 
         out, lse = softmax.finish(block.fold(read, num_parts, num_parts), None, block.spread)
-        out_gmem[rows], lse_gmem[rows] = out.astype(out_gmem.dtype), lse
+        store_small(out_gmem.at[rows], out.astype(out_gmem.dtype))
+        store_small(lse_gmem.at[rows], lse)
 
     out, lse = launch.launch(
         merge_states,

@@ -1,0 +1,30 @@
+# Each target first sets up $(VENV), with the newest Python found and CUDA support if there is a GPU.
+VENV ?= .venv
+PYTHON := $(VENV)/bin/python
+SETUP := pyproject.toml constraints.txt
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/.base
+	$(PYTHON) -m pallas_attn
+
+# Tests that measure time run afterwards, with the GPU to themselves. Status 5 means that none apply.
+test: $(VENV)/.dev
+	$(PYTHON) -m pytest -q -n auto --maxprocesses 8 -m "not alone"
+	if command -v nvidia-smi >/dev/null; then $(PYTHON) -m pytest -q -m alone || [ $$? = 5 ]; fi
+
+lint: $(VENV)/.dev
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+
+bench: $(VENV)/.dev
+	$(PYTHON) -m bench
+
+$(VENV)/.base: $(SETUP)
+	python3 scripts/make_venv.py $(VENV)
+	touch $@
+
+$(VENV)/.dev: $(SETUP)
+	python3 scripts/make_venv.py $(VENV) --extras dev
+	touch $@ $(VENV)/.base

@@ -1,0 +1,132 @@
+"""Times paged decode beside cuDNN, an XLA gather and a plain read of the same bytes."""
+
+import argparse
+import concurrent.futures
+import dataclasses
+import datetime
+import importlib.metadata
+import json
+import pathlib
+import platform
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+try:
+    from tqdm import tqdm
+
+    from bench import report
+except ImportError as error:
+    raise SystemExit(f'{error}. Run pip install ".[bench]".') from None
+
+import pallas_attn as pa
+from bench import timing
+from bench.contenders import Contender, contenders, expected
+from bench.workloads import CASES, SMALL_CASES, Case
+
+
+@dataclasses.dataclass(frozen=True)
+class Programs:
+    """A case's compiled programs. A contender that cannot run has its reason instead."""
+
+    inputs: Any
+    expected: Any
+    runs: dict[str, tuple[Contender, Any] | str]
+
+
+def compile_case(case: Case, on_gpu: bool) -> Programs:
+    """Compiles everything first, so that nothing else uses the GPU while it is timed."""
+    shapes = jax.eval_shape(case.inputs)
+
+    def build(name: str, contender: Contender | str) -> tuple[Contender, Any] | str:
+        if isinstance(contender, str):
+            return contender
+        try:
+            argument = jax.eval_shape(contender.prepare, shapes)
+            return contender, jax.jit(contender.run).lower(argument).compile()
+        except Exception as error:
+            if not name.startswith("cuDNN"):
+                raise
+            return f"refused: {str(error).splitlines()[0]}"
+
+    return Programs(
+        jax.jit(case.inputs).lower().compile(),
+        jax.jit(expected).lower(shapes).compile(),
+        {name: build(name, found) for name, found in contenders(case, on_gpu=on_gpu).items()},
+    )
+
+
+def run_case(case: Case, programs: Programs, on_gpu: bool) -> dict[str, Any]:
+    """Times and checks each contender, and returns the case's row of the results."""
+    inputs = programs.inputs()
+    want = programs.expected(inputs)
+    time = timing.time_on_gpu if on_gpu else timing.time_on_cpu
+    times, not_run = {}, {}
+    for name, run in programs.runs.items():
+        if isinstance(run, str):
+            not_run[name] = run
+            continue
+        contender, compiled = run
+        taken, results = time(compiled, contender.prepare(inputs), case.live_bytes)
+        if contender.attends:
+            timing.check(f"{name} on {case.label}", results, want)
+        times[name] = dataclasses.asdict(taken)
+    return {
+        "workload": case.workload,
+        "case": case.name,
+        "page_size": case.page_size,
+        "bytes": case.live_bytes,
+        "recorded_peer": case.recorded,
+        "target_us": case.target,
+        "times": times,
+        "not_run": not_run,
+    }
+
+
+def versions() -> dict[str, str]:
+    """Returns the versions of everything that affects the times."""
+    found = {"pallas_attn": pa.__version__, "python": platform.python_version()}
+    for package in importlib.metadata.distributions():
+        if re.fullmatch(r"jax|jaxlib|nvidia.(cudnn|cuda.runtime)(.cu\d+)?", package.name):
+            found[package.name] = package.version
+    return dict(sorted(found.items()))
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Runs the command line."""
+    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    parser.add_argument("--only", default="", help='run the cases that contain this, as "depth"')
+    parser.add_argument(
+        "--out", type=pathlib.Path, default="build/bench.json", help="JSON to write"
+    )
+    args = parser.parse_args(argv)
+
+    device = jax.devices()[0]
+    on_gpu = device.platform == "gpu"
+    if not on_gpu:
+        print("No GPU: running small cases on the XLA back end. These times say nothing of a GPU.")
+    every = CASES if on_gpu else SMALL_CASES
+    if not (cases := [case for case in every if args.only in case.label]):
+        labels = "".join(f"\n  {case.label}" for case in every)
+        parser.error(f"--only {args.only!r} matches none of:{labels}")
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        compiling = pool.map(lambda case: compile_case(case, on_gpu), cases)
+        programs = list(tqdm(compiling, desc="Compiling", total=len(cases)))
+    timed = tqdm(zip(cases, programs, strict=True), desc="Timing", total=len(cases))
+    results = {
+        "device": device.device_kind,
+        "date": datetime.date.today().isoformat(),
+        "clock": "CUPTI kernel time" if on_gpu else "wall clock",
+        "versions": versions(),
+        "rows": [run_case(case, compiled, on_gpu) for case, compiled in timed],
+    }
+    args.out.write_text(json.dumps(results, indent=1) + "\n")
+    print(f"\n{report.render(results)}\nWrote {args.out}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,129 @@
+"""The self-check: runs each operation on this device and compares it with plain NumPy."""
+
+import argparse
+import dataclasses
+import functools
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import pallas_attn as pa
+from pallas_attn import backends
+
+_LENS = (600, 37, 0)
+_Q_HEADS, _KV_HEADS, _HEAD_DIM, _PAGE_SIZE = 8, 2, 128, 64
+_BF16_LIMIT, _FP8_LIMIT = 2.0**-7, 2.0**-4  # Of the error, relative to the largest value.
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    """`run(*args)` should give `want`. If `has_kernel`, `run` also takes `backend=`."""
+
+    name: str
+    run: Callable[..., Any]
+    args: tuple[Any, ...]
+    want: np.ndarray
+    limit: float
+    has_kernel: bool = False
+    read: Callable[[Any], Any] = lambda result: result
+
+
+def _checks() -> Iterator[Check]:
+    rng, lens = np.random.default_rng(0), np.array(_LENS)
+    width = -(-lens.max() // _PAGE_SIZE)
+    table = rng.permutation(len(lens) * width).reshape(len(lens), width)
+    requests = np.repeat(np.arange(len(lens)), lens)
+    positions = np.concatenate([np.arange(n) for n in lens])
+    pages, offsets = table[requests, positions // _PAGE_SIZE], positions % _PAGE_SIZE
+    slots = pages * _PAGE_SIZE + offsets
+    find = functools.partial(pa.token_slots, page_size=_PAGE_SIZE)
+    yield Check("token_slots", find, (table, requests, positions), slots, limit=0)
+
+    q = rng.normal(size=(len(lens), _Q_HEADS, _HEAD_DIM)).astype(jnp.bfloat16)
+    k, v = rng.normal(size=(2, len(slots), _KV_HEADS, _HEAD_DIM)).astype(jnp.bfloat16)
+
+    def tokens(cache: pa.PagedKVCache) -> np.ndarray:
+        """Returns the real keys and values, as [2, tokens, Hkv, D]."""
+        stored = np.array([cache.k, cache.v]).astype(np.float64)[:, pages, offsets]
+        if cache.k_scale is None:
+            return stored
+        scales = np.array([cache.k_scale, cache.v_scale]).swapaxes(2, 3)[:, pages, offsets]
+        return stored * scales[..., None]
+
+    def planned(q: jax.Array, cache: pa.PagedKVCache, table: Any, lens: Any, **options: Any) -> Any:
+        plan = pa.plan_decode(lens, cache, num_q_heads=_Q_HEADS)
+        return pa.paged_decode(q, cache, table, plan, **options)
+
+    for name, dtype, limit in (("bf16", jnp.bfloat16, 0), ("FP8", jnp.float8_e4m3fn, _FP8_LIMIT)):
+        shape = (table.size, _PAGE_SIZE, _KV_HEADS, _HEAD_DIM)
+        cache = pa.PagedKVCache.zeros(*shape, dtype, per_token_scales=name == "FP8")
+        new = (k, v, slots)
+        yield Check(
+            f"append_kv, {name}", pa.append_kv, (cache, *new), np.array([k, v]), limit, read=tokens
+        )
+        cache = pa.append_kv(cache, *new)
+        want = np.array([_attend(q[b], *tokens(cache)[:, requests == b]) for b in range(len(lens))])
+        args = (q, cache, table, lens)
+        yield Check(f"plan_decode + paged_decode, {name}", planned, args, want, _BF16_LIMIT, True)
+
+    outs, lses = (
+        rng.standard_normal((4, _Q_HEADS, _HEAD_DIM), np.float32),
+        rng.normal(size=(4, _Q_HEADS)),
+    )
+    want = np.einsum("sh,shd->hd", np.exp(lses) / np.exp(lses).sum(axis=0), outs)
+    yield Check("merge_states", pa.merge_states, (outs, lses), want, 1e-5, True, lambda r: r[0])
+
+
+def _attend(q: np.ndarray, k: np.ndarray, v: np.ndarray) -> np.ndarray:
+    k, v = (np.repeat(x, _Q_HEADS // _KV_HEADS, axis=1) for x in (k, v))
+    weights = np.exp(np.einsum("hd,shd->hs", q.astype(np.float64), k) / _HEAD_DIM**0.5)
+    return np.einsum("hs,shd->hd", weights / weights.sum(axis=1, keepdims=True), v)
+
+
+def _report(check: Check, backend: str, label: str, repeats: int) -> bool:
+    """Prints one row, and returns whether it passed."""
+    run = jax.jit(functools.partial(check.run, backend=backend) if check.has_kernel else check.run)
+    args = jax.device_put(check.args)
+    got, want = np.asarray(check.read(run(*args)), np.float64), check.want.astype(np.float64)
+    error = np.abs(got - want).max() / np.abs(want).max()
+    seconds = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        jax.block_until_ready(run(*args))
+        seconds.append(time.perf_counter() - start)
+    passed = bool(error <= check.limit)
+    verdict = "ok" if passed else f"FAILED: the limit is {check.limit:.1e}"
+    milliseconds = 1e3 * statistics.median(seconds)
+    print(f"{check.name:34}{label:22}{error:8.1e}{milliseconds:10.3f} ms  {verdict}", flush=True)
+    return passed
+
+
+def main(argv: list[str] | None = None) -> int:
+    """Returns 0 if every check passes."""
+    argparse.ArgumentParser(prog="python -m pallas_attn", description=__doc__).parse_args(argv)
+    target = backends.current_target()
+    print(f"pallas_attn {pa.__version__} with JAX {jax.__version__} on {target.kind}")
+    if obstacle := backends.mosaic_obstacle(target):
+        print(f"The Mosaic kernels do not run here: {obstacle}.")
+    elif target.interpret:
+        print("No GPU: calls use XLA. The Mosaic kernels are checked in a slow interpreter.")
+    print(f"\n{'operation':34}{'back end':22}{'error':>8}{'time':>13}")
+    passed = []
+    for check in _checks():
+        if check.has_kernel and not obstacle:
+            label, repeats = ("mosaic, interpreted", 1) if target.interpret else ("mosaic", 20)
+            passed.append(_report(check, "mosaic", label, repeats))
+        passed.append(_report(check, "xla", "xla", repeats=20))
+    print("\nErrors are relative to the largest value. Times are wall-clock, with dispatch.")
+    print("All checks passed." if all(passed) else f"{passed.count(False)} checks FAILED.")
+    return 0 if all(passed) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,102 @@
+"""Compiles the main configurations for an H100 with no GPU, and fails on a spill or a serialised
+WGMMA: `python -m tests.compile_for_hopper`.
+
+It needs jax-cuda13-plugin and jax-cuda13-pjrt at JAX's version, nvidia-cuda-nvcc and
+nvidia-cuda-nvdisasm. It is not a pytest module because JAX reads the dump folder from the
+environment when it is imported.
+"""
+
+import functools
+import os
+import pathlib
+import re
+import sys
+import tempfile
+
+DUMPS = tempfile.TemporaryDirectory()
+os.environ.update(JAX_PLATFORMS="cpu", MOSAIC_GPU_DUMP_TO=DUMPS.name)
+
+import jax
+import jax.numpy as jnp
+import nvidia
+from jax.experimental import topologies
+
+import pallas_attn as pa
+from pallas_attn import backends
+from tests.machine import H100
+from tests.problems import BF16, FP8, FP16, FP32
+
+H100_CONFIG = """
+platform_name: "CUDA"
+device_description_str: "NVIDIA H100 80GB HBM3"
+gpu_device_info {
+  cuda_compute_capability { major: 9 feature_extension: ACCELERATED_FEATURES }
+  core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98 threads_per_warp: 32
+  threads_per_block_limit: 1024 threads_per_core_limit: 2048
+  registers_per_block_limit: 65536 registers_per_core_limit: 65536
+  shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448
+  shared_memory_per_core: 233472
+  block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+  device_memory_size: 80000000000 memory_bandwidth: 3350000000000 l2_cache_size: 52428800
+}"""
+
+spec = jax.ShapeDtypeStruct
+
+
+def decode(size, q_len, heads, head_dim, page_size, dtype, cache_dtype, **options):
+    shape, fp8 = (4096, page_size, heads[1], head_dim), cache_dtype == FP8
+    cache = jax.eval_shape(lambda: pa.PagedKVCache.zeros(*shape, cache_dtype, per_token_scales=fp8))
+    q = spec((size, q_len, heads[0], head_dim), dtype)
+    args = (q, cache, spec((size, 512), jnp.int32), spec((size,), jnp.int32))
+    return functools.partial(pa.paged_decode, **options), args
+
+
+def extras(num_q_heads):
+    return {"window": 4096, "soft_cap": 50.0, "sinks": jnp.zeros(num_q_heads), "return_lse": True}
+
+
+CONFIGURATIONS = {
+    "bf16, D 64, every option": decode(8, 1, (64, 8), 64, 16, BF16, BF16, **extras(64)),
+    "bf16, D 128": decode(64, 1, (32, 8), 128, 16, BF16, BF16),
+    "fp16, D 256": decode(1, 1, (24, 4), 256, 64, FP16, FP16),
+    "bf16, D 256, every option": decode(32, 2, (16, 8), 256, 16, BF16, BF16, **extras(16)),
+    "FP8, D 64": decode(16, 1, (64, 8), 64, 64, FP16, FP8, split_size=1024),
+    "FP8, D 128": decode(200, 4, (16, 1), 128, 128, BF16, FP8),
+    "FP8, D 256, every option": decode(48, 1, (16, 2), 256, 16, BF16, FP8, **extras(16)),
+    "merge": (pa.merge_states, (spec((3, 8192, 32, 128), BF16), spec((3, 8192, 32), FP32))),
+}
+
+
+def faults_in(log):
+    """Returns the lines of a ptxas log that report lost performance."""
+    return re.findall(r".*(?:\b[1-9]\d* bytes spill|Potential Performance Loss).*", log)
+
+
+def main():
+    # A system ptxas would win over the one that users get with jax[cuda13].
+    toolkit = next(p for root in nvidia.__path__ for p in pathlib.Path(root).glob("cu13"))
+    os.environ.update(CUDA_HOME=str(toolkit), PATH=f"{toolkit / 'bin'}:{os.environ['PATH']}")
+    gpu = topologies.get_topology_desc(platform="cuda", target_config=H100_CONFIG, topology="1x1x1")
+    on_gpu = jax.NamedSharding(jax.sharding.Mesh(gpu.devices, ("x",)), jax.P())
+    failed = False
+    for name, (function, args) in CONFIGURATIONS.items():
+        args = jax.tree.map(lambda x: spec(x.shape, x.dtype, sharding=on_gpu), args)
+        with backends.tracing_for(H100):
+            jax.jit(function).lower(*args).compile()
+        log = ""
+        for path in sorted(pathlib.Path(DUMPS.name).iterdir()):
+            log += path.read_text() if path.suffix == ".ptxas" else ""
+            path.unlink()
+        registers = re.findall(r"Used (\d+) registers", log)
+        faults = faults_in(log) if registers else ["ptxas left no log"]
+        print(
+            f"JAX {jax.__version__}, {name}: {' and '.join(registers)} registers",
+            *faults,
+            sep="\n  ",
+        )
+        failed |= bool(faults)
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main()
