@@ -76,7 +76,7 @@ def _attend(options: Options, schedule: Schedule, operands: Operands, tables: Ta
         head = lax.axis_index("head")
         stream = PageStream(spec, refs.cache, refs.page_table, layer, head, buffers)
         block = _Block(options, schedule, refs, tables, results, stream, q_smem, num_q_heads)
-        roles = [(block.attender, 248), (block.loader, 88), (block.widener, 168)]
+        roles = [(block.attender, 256), (block.loader, 80), (block.widener, 168)]
         lax.switch(
             lax.axis_index(ROLE),
             [_with_registers(*role) for role in roles] if quantized else [r for r, _ in roles[:2]],
@@ -162,7 +162,6 @@ class _Block:
 
         def attend(piece: Piece, step: jax.Array) -> None:
             q = gather_rows(refs.q.at[piece.request], jnp.maximum(rows, 0), interpret=interpret)
-            q = jnp.where(softmax.per_row(rows, q) >= 0, q, 0)  # Zeros draw less power.
 
             def visible(token: jax.Array | int) -> tuple[jax.Array, jax.Array]:
                 start, stop = masks.visible_keys(piece.kv_len, q_len, token, options.window)
@@ -184,17 +183,18 @@ class _Block:
             )
             lost |= piece.kv_len > self._capacity
             state = state._replace(row_sum=jnp.where(lost, jnp.nan, state.row_sum))
-            self._store(piece, state, rows, heads)
+            self._store(piece, state, rows)
 
         self._for_each_piece(attend)
 
-    def _store(self, piece: Piece, state: State, rows: jax.Array, heads: jax.Array) -> None:
+    def _store(self, piece: Piece, state: State, rows: jax.Array) -> None:
         out_gmem, lse_gmem, partials_gmem = self.results
         interpret = self.options.target.interpret
 
         def store_result() -> None:
             sinks = self.refs.sinks
             if sinks is not None:
+                heads = lax.rem(jnp.maximum(rows, 0), self.num_q_heads)
                 sinks = gather_rows(sinks, heads, interpret=interpret)
             out, lse = softmax.finish(state, sinks)
             for ref, value in ((out_gmem, out), (lse_gmem, lse)):

@@ -28,11 +28,12 @@ def stage_queries(q: jax.Array, q_smem: Any) -> jax.Array | float:
     """
     factor: jax.Array | float = 1.0
     if q.dtype != q_smem.dtype:
-        q = q.astype(jnp.float32)
-        exponent = lax.bitcast_convert_type(jnp.abs(q).max(axis=1), jnp.int32) >> 23
+        largest = jnp.abs(q).max(axis=1).astype(jnp.float32)
+        exponent = lax.bitcast_convert_type(largest, jnp.int32) >> 23
         exponent = jnp.maximum(exponent - _FLOAT16_BOOST, 1)
         factor = lax.bitcast_convert_type(exponent << 23, jnp.float32)
-        q *= per_row(lax.bitcast_convert_type((254 - exponent) << 23, jnp.float32), q)
+        inverse = lax.bitcast_convert_type((254 - exponent) << 23, jnp.float32)
+        q *= per_row(inverse.astype(q.dtype), q)
     plgpu.commit_smem()  # Every warp has finished with the last queries.
     q_smem[...] = q.astype(q_smem.dtype)
     plgpu.commit_smem()
