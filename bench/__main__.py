@@ -40,21 +40,21 @@ def compile_case(case: Case, on_gpu: bool) -> Programs:
     """Compiles everything first, so that nothing else uses the GPU while it is timed."""
     shapes = jax.eval_shape(case.inputs)
 
-    def build(name: str, contender: Contender | str) -> tuple[Contender, Any] | str:
+    def build(contender: Contender | str) -> tuple[Contender, Any] | str:
         if isinstance(contender, str):
             return contender
         try:
             argument = jax.eval_shape(contender.prepare, shapes)
             return contender, jax.jit(contender.run).lower(argument).compile()
         except Exception as error:
-            if not name.startswith("cuDNN"):
+            if not contender.is_peer:
                 raise
             return f"refused: {str(error).splitlines()[0]}"
 
     return Programs(
         jax.jit(case.inputs).lower().compile(),
         jax.jit(expected).lower(shapes).compile(),
-        {name: build(name, found) for name, found in contenders(case, on_gpu=on_gpu).items()},
+        {name: build(found) for name, found in contenders(case, on_gpu=on_gpu).items()},
     )
 
 
@@ -70,9 +70,12 @@ def run_case(case: Case, programs: Programs, on_gpu: bool) -> dict[str, Any]:
             continue
         contender, compiled = run
         taken, results = time(compiled, contender.prepare(inputs), case.live_bytes)
-        if contender.attends:
-            timing.check(f"{name} on {case.label}", results, want)
-        times[name] = dataclasses.asdict(taken)
+        if not contender.attends or not (fault := timing.fault(results, want)):
+            times[name] = dataclasses.asdict(taken)
+        elif contender.is_peer:
+            not_run[name] = fault
+        else:
+            raise SystemExit(f"On {case.label}, {name} {fault}.")
     return {
         "workload": case.workload,
         "case": case.name,

@@ -21,6 +21,7 @@ class Contender:
     run: Callable[[Any], jax.Array]
     prepare: Callable[[Inputs], Any] = lambda inputs: inputs
     attends: bool = True
+    is_peer: bool = False  # A peer's failure is reported. Any other stops the benchmark.
 
 
 def contenders(case: Case, *, on_gpu: bool) -> dict[str, Contender | str]:
@@ -32,12 +33,14 @@ def contenders(case: Case, *, on_gpu: bool) -> dict[str, Contender | str]:
     if case.table_tokens:
         return found
 
+    if on_gpu and case.live_bytes <= _MAX_GATHER_BYTES:
+        found["backend=xla"] = Contender(functools.partial(_ours, backend="xla"))
     no_cudnn = "needs a GPU" if not on_gpu else "takes no FP8 cache" if case.fp8 else None
-    found["cuDNN paged"] = no_cudnn or Contender(_cudnn_paged, _with_q_lens)
-    found["cuDNN dense"] = no_cudnn or Contender(_cudnn_dense, _gather)
+    found["cuDNN paged"] = no_cudnn or Contender(_cudnn_paged, _with_q_lens, is_peer=True)
+    found["cuDNN dense"] = no_cudnn or Contender(_cudnn_dense, _gather, is_peer=True)
     padded = 4 * len(case.lens) * int(case.lens.max()) * case.heads[1] * case.head_dim
     too_large = f"would gather {padded / 2**30:.0f} GiB" if padded > _MAX_GATHER_BYTES else None
-    found["XLA gather"] = too_large or Contender(_xla_gather)
+    found["XLA gather"] = too_large or Contender(_xla_gather, is_peer=True)
     found["read"] = Contender(_read, functools.partial(_words, case.live_bytes), attends=False)
     return found
 
@@ -47,8 +50,8 @@ def expected(inputs: Inputs) -> jax.Array:
     return pa.paged_decode(inputs.q.astype(jnp.float32), *inputs[1:], backend="xla")
 
 
-def _ours(inputs: Inputs, num_splits: int | None = None) -> jax.Array:
-    return pa.paged_decode(*inputs, num_splits=num_splits)
+def _ours(inputs: Inputs, **options: Any) -> jax.Array:
+    return pa.paged_decode(*inputs, **options)
 
 
 def _planned(inputs: Inputs) -> jax.Array:

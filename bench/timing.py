@@ -72,12 +72,13 @@ def time_on_cpu(compiled: Any, argument: Any, live_bytes: int) -> tuple[Timing, 
 
 @jax.jit
 def _error(got: jax.Array, want: jax.Array) -> jax.Array:
-    difference, want = (x.reshape(len(want), -1) for x in (got - want, want))
+    difference, want = (x.reshape(len(want), -1) for x in (got.astype(want.dtype) - want, want))
     return (jnp.linalg.norm(difference, axis=1) / jnp.linalg.norm(want, axis=1)).max()
 
 
-def check(name: str, results: list[jax.Array], want: jax.Array) -> None:
-    """Stops the benchmark if any timed result is wrong."""
+def fault(results: list[jax.Array], want: jax.Array) -> str | None:
+    """Says what is wrong with the timed results, if anything."""
     for result in results:
         if not (error := float(_error(result, want))) <= _TOLERANCE:
-            raise SystemExit(f"{name} is wrong: relative error {error:.3g} > {_TOLERANCE}.")
+            return f"gave a wrong result: relative error {error:.3g} > {_TOLERANCE}"
+    return None

@@ -77,12 +77,12 @@ def test_benchmark_with_no_gpu_says_so(tmp_path):
     assert results["rows"][0]["times"]["ours"]["us"] > 0
 
 
-def test_benchmark_stops_at_a_wrong_result():
+def test_benchmark_notices_a_wrong_result():
     from bench import timing
 
     want = np.ones((2, 64), np.float32)
-    with pytest.raises(SystemExit, match="peer is wrong"):
-        timing.check("peer", [want, want * np.float32([[1], [1.04]])], want)
+    assert timing.fault([want], want) is None
+    assert "wrong result" in timing.fault([want, want * np.float32([[1], [1.04]])], want)
 
 
 def fake_program(path, prints):

@@ -4,6 +4,7 @@ from typing import Literal, TypedDict, Unpack, overload
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from pallas_attn import backends, boundary, checks
@@ -132,7 +133,7 @@ def paged_decode(
         raise ValueError(f"{' and '.join(given)} each decide how to split. Pass only one.")
 
     traced_scale = None
-    if isinstance(scale, jax.Array):
+    if isinstance(scale, jax.Array | np.ndarray):
         scale, traced_scale = 1.0, checks.float32("scale", scale)
         checks.shape("scale", traced_scale, ())
     if sinks is not None:

@@ -252,11 +252,13 @@ def _merge(
     block = RowBlock.fit(schedule.num_merge_jobs * rows, num_q_heads, head_dim, options.target)
     if options.split_size is not None:
         block = RowBlock(1, head_dim)  # The order of the sums must not depend on the batch.
+    blocks_per_job = rows // block.rows
 
     def merge_splits(inputs: tuple[Tables, State, Any], outputs: tuple[Any, Any], _: None) -> None:
         (tables, partials_gmem, sinks_gmem), (out_gmem, lse_gmem) = inputs, outputs
-        job = schedule.merge_job(tables, lax.axis_index("job"))
-        first_row = lax.axis_index("rows") * block.rows
+        index = lax.axis_index("block")
+        job = schedule.merge_job(tables, lax.div(index, blocks_per_job))
+        first_row = lax.rem(index, blocks_per_job) * block.rows
         mine = block.index(first_row)
 
         def read(part: jax.Array) -> State:
@@ -279,6 +281,6 @@ def _merge(
         merge_splits,
         (tables, results.partials, operands.sinks),
         (results.out, results.lse),
-        grid={"job": schedule.num_merge_jobs, "rows": rows // block.rows},
+        grid={"block": schedule.num_merge_jobs * blocks_per_job},  # A second axis ends at 65535.
         target=options.target,
     )
