@@ -28,6 +28,7 @@ CASES = {
     "pages_of_784": case([800], head_dim=128, page_size=784, window=150, q_len=8),
     "window_planned": case([700, 30], window=333, q_len=4, page_size=64, call={"plan": {}}),
     "cap_and_scale": case([150, 9], dtype=FP16, call={"soft_cap": 5.0, "scale": 0.3}),
+    "cap_far_above_the_logits": case([40], window=3, q_len=2, call={"soft_cap": 1e4}),
     "tabled_plan": case(
         [400, *range(33)], page_size=128, call={"plan": {"num_workers": 7}, "sinks": sinks(4)}
     ),

@@ -175,8 +175,8 @@ class _Block:
                 visible=visible(tokens),
                 shared=(visible(q_len - 1)[0], visible(0)[1]),
             )
-            state = registers.empty_state(q.shape, registers.WGMMA)
-            state = attender.settle(self._for_each_tile(piece, step, attender.add_tile, state))
+            running = self._for_each_tile(piece, step, attender.add_tile, attender.start())
+            state = attender.settle(running)
             num_tiles = self._tiles(piece)[1]
             lost = lax.cond(
                 num_tiles > 0, lambda: self.stream.was_lost(step + num_tiles - 1), lambda: False

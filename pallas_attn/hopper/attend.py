@@ -1,7 +1,7 @@
 """The online softmax over tiles: two WGMMAs, and what happens between them."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +11,23 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn import softmax
 from pallas_attn.hopper.pages import PageStream, Tile
-from pallas_attn.hopper.registers import COLUMNS, WGMMA, WIDENING, iota
+from pallas_attn.hopper.registers import COLUMNS, WGMMA, WIDENING, empty_state, iota
 from pallas_attn.masks import within
 from pallas_attn.softmax import LOG2E, State, per_row
 
 # float16 loses precision below 2^-14 and has room up to 2^15. So weights, which are at most 1,
 # are multiplied by 2^14 first, and so are queries, once each row's largest is near 1.
 _FLOAT16_BOOST = 14
+
+# tanh(y) / y as a series in y^2, highest power first. It is good to float32 for |y| < 1/2.
+_TANH_SERIES = (21844 / 6081075, -1382 / 155925, 62 / 2835, -17 / 315, 2 / 15, -1 / 3, 1.0)
+
+
+class Running(NamedTuple):
+    """A softmax between tiles."""
+
+    state: State
+    residue: jax.Array  # What rounding took from `row_sum`. A thousand tiles would add it up.
 
 
 def stage_queries(q: jax.Array, q_smem: Any) -> jax.Array | float:
@@ -64,7 +74,12 @@ class Attender:
     def _boost(self) -> int:
         return _FLOAT16_BOOST if self.q_smem.dtype == jnp.float16 else 0
 
-    def add_tile(self, tile: Tile, state: State) -> State:
+    def start(self) -> Running:
+        """Returns the running state of no keys."""
+        state = empty_state(self.q_smem.shape, WGMMA)
+        return Running(state, state.row_sum)
+
+    def add_tile(self, tile: Tile, running: Running) -> Running:
         """Adds a tile's keys to a running state."""
         keys, values = self.stream.operands["k"], self.stream.operands["v"]
         k_smem = keys.take(tile.step)
@@ -76,23 +91,23 @@ class Attender:
         shape = (self.q_smem.shape[0], self.stream.block_kv)
         scores = pl.run_scoped(qk, plgpu.ACC(shape, jnp.float32))
         keys.free(tile.step)
-        weights, (acc, row_max, row_sum) = self._weigh(tile, scores, state)
+        weights, (state, residue) = self._weigh(tile, scores, running)
 
         v_smem = values.take(tile.step)
         self._clear_dead_values(tile, v_smem)
-        acc = pl.run_state(lambda ref: plgpu.wgmma(ref, weights, v_smem))(plgpu.ACC.init(acc))
+        acc = pl.run_state(lambda ref: plgpu.wgmma(ref, weights, v_smem))(plgpu.ACC.init(state.acc))
         values.free(tile.step)
-        return State(acc, row_max, row_sum)
+        return Running(state._replace(acc=acc), residue)
 
-    def settle(self, state: State) -> State:
+    def settle(self, running: Running) -> State:
         """Turns a running state into a true one, by applying the factors held back."""
-        unboost = 2.0**-self._boost
+        state, unboost = running.state, 2.0**-self._boost
         acc = state.acc * (self.stream.head_scale("v") * unboost)
         return State(acc, state.row_max, state.row_sum * unboost)
 
-    def _weigh(self, tile: Tile, scores: jax.Array, state: State) -> tuple[jax.Array, State]:
+    def _weigh(self, tile: Tile, scores: jax.Array, running: Running) -> tuple[jax.Array, Running]:
         """Returns a tile's weights, and the state rescaled to the new maximum."""
-        scales = self.stream.token_scales(tile)
+        state, scales = running.state, self.stream.token_scales(tile)
 
         def per_key(ref: Any) -> jax.Array:
             row = plgpu.load(ref, layout=COLUMNS, optimized=False)
@@ -113,16 +128,22 @@ class Attender:
         weights = jnp.exp2(exponents + self._boost if self._boost else exponents)
         unscaled = weights if scales.inverse_v is None else weights * per_key(scales.inverse_v)
         rescale = softmax.exp(state.row_max - row_max)
-        row_sum = state.row_sum * rescale + unscaled.sum(axis=1)
-        acc = state.acc * per_row(rescale, state.acc)
-        return weights.astype(self.q_smem.dtype), State(acc, row_max, row_sum)
+        before, added = state.row_sum * rescale, running.residue * rescale + unscaled.sum(axis=1)
+        state = State(state.acc * per_row(rescale, state.acc), row_max, before + added)
+        return weights.astype(self.q_smem.dtype), Running(state, added - (state.row_sum - before))
 
     def _cap(self, logits: jax.Array) -> jax.Array:
         """`softmax.cap_logits` without the hardware's tanh, which has only 11 good bits."""
         if self.soft_cap is None:
             return logits
         growth = jnp.exp2(logits * (2 * LOG2E / self.soft_cap))
-        return self.soft_cap - 2 * self.soft_cap * jnp.square(lax.rsqrt(growth + 1))
+        far = self.soft_cap - 2 * self.soft_cap * jnp.square(lax.rsqrt(growth + 1))
+        # Near 0 that difference cancels, and its error would grow with the cap.
+        square = jnp.square(logits * (1 / self.soft_cap))
+        series: Any = _TANH_SERIES[0]
+        for coefficient in _TANH_SERIES[1:]:
+            series = series * square + coefficient
+        return jnp.where(square < 0.25, logits * series, far)
 
     def _reaches_outside(self, tile: Tile, start: jax.Array, stop: jax.Array) -> jax.Array:
         return (tile.origin < start) | (tile.origin + self.stream.block_kv > stop)

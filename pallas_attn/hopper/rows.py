@@ -77,7 +77,7 @@ def _pointers(memref: Any, row: Any) -> Iterator[Any]:
         lane = arith.remui(arith.extui(i64, mgpu.thread_idx()), mgpu.c(4, i64))
         offset = arith.muli(offset, mgpu.c(columns[0], i64))
         offset = arith.addi(offset, arith.addi(lane, lane))
-    element = memref.type.element_type
+    element, in_global_memory = memref.type.element_type, ir.Type.parse("!llvm.ptr<1>")
     first = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(memref), [offset], element)
     for column in range(0, columns[0] if columns else 1, 8):
-        yield mgpu.utils.getelementptr(first, [column], element)
+        yield llvm.addrspacecast(in_global_memory, mgpu.utils.getelementptr(first, [column], element))

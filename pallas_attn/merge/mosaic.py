@@ -25,6 +25,7 @@ from pallas_attn.softmax import State
 
 _REGISTERS_IN_FLIGHT = 96
 _BLOCKS_PER_CORE = 4
+_FEW_PARTS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,15 +74,23 @@ class RowBlock:
             acc, row_max, row_sum = read(jnp.minimum(part, count - 1))
             return State(acc, jnp.where(part < count, row_max, -jnp.inf), row_sum)
 
-        def add_batch(step: Any, state: State) -> State:
-            parts = [read_or_skip(step * batch + i) for i in range(batch)]
+        def add(first: Any, size: int, state: State) -> State:
+            parts = [read_or_skip(first + i) for i in range(size)]
             return softmax.combine([state, *parts], self.spread)
 
         shape = (self.head_dim,) if self.rows == 1 else (self.rows, self.head_dim)
-        state = registers.empty_state(shape, self._layout)
-        if batch == most:
-            return add_batch(0, state)
-        return lax.fori_loop(0, cdiv(jnp.int32(count), batch), add_batch, state)
+        empty = registers.empty_state(shape, self._layout)
+
+        def add_all() -> State:
+            if batch == most:
+                return add(0, batch, empty)
+            steps = cdiv(jnp.int32(count), batch)
+            return lax.fori_loop(0, steps, lambda i, state: add(i * batch, batch, state), empty)
+
+        if isinstance(count, int) or batch <= _FEW_PARTS:
+            return add_all()
+        # Most requests have few parts, and a skipped part costs as much as a real one.
+        return lax.cond(count <= _FEW_PARTS, lambda: add(0, _FEW_PARTS, empty), add_all)
 
 
 def merge(target: Target, outs: jax.Array, lses: jax.Array) -> tuple[jax.Array, jax.Array]:
