@@ -62,6 +62,7 @@ CONFIGURATIONS = {
     "bf16, D 256, every option": decode(32, 2, (16, 8), 256, 16, BF16, BF16, **extras(16)),
     "FP8, D 64": decode(16, 1, (64, 8), 64, 64, FP16, FP8, split_size=1024),
     "FP8, D 128": decode(200, 4, (16, 1), 128, 128, BF16, FP8),
+    "FP8, D 128, every option": decode(4, 4, (16, 1), 128, 16, BF16, FP8, **extras(16)),
     "FP8, D 256, every option": decode(48, 1, (16, 2), 256, 16, BF16, FP8, **extras(16)),
     "merge": (pa.merge_states, (spec((3, 8192, 32, 128), BF16), spec((3, 8192, 32), FP32))),
 }

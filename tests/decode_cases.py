@@ -35,6 +35,7 @@ CASES = {
     "max_splits": case([900, 1], page_size=128, call={"plan": {"max_splits": 2}}),
     "hint_too_low": case([500, 20], page_size=64, call={"max_kv_len": 16}),
     "odd_split_size": case([250, 99], window=120, q_len=2, call={"split_size": 50}),
+    "many_pieces": case([290, 40], heads=(2, 1), call={"split_size": 16, "sinks": sinks(2)}),
     "fp8_unscaled": case([140], scales="none", dtype=FP16),
     "fp8_per_tensor": case([520], scales="tensor", head_dim=128, page_size=64),
     "fp8_per_head": case([100, 3], scales="head", heads=(4, 2), head_dim=256, layout="HND"),

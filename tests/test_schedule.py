@@ -29,7 +29,7 @@ def unroll(schedule, lens):
         return schedule.for_each_piece(tables, worker, note, (jnp.zeros((most, 5), int), 0))
 
     def job(number):
-        return jnp.stack(schedule.merge_job(tables, number))
+        return jnp.array(schedule.merge_job(tables, number))
 
     jobs = jax.vmap(job)(jnp.arange(schedule.num_merge_jobs))
     return *jax.lax.map(pieces, jnp.arange(schedule.num_workers)), jobs
@@ -56,7 +56,8 @@ def check_schedule(schedule, lens):
             continue
         assert all(start < stop for start, stop, _ in pieces)
         assert own_slots == list(range(own_slots[0], own_slots[0] + len(pieces)))
-        want_merges.append([request, own_slots[0], len(pieces)])
+        peers = len(pieces) - 1 if isinstance(schedule, Balanced) else 1
+        want_merges += [[request, own_slots[0], len(pieces), peers, rank] for rank in range(peers)]
         slots += own_slots
     assert merges == want_merges
     assert len(set(slots)) == len(slots)
@@ -106,7 +107,9 @@ def test_balanced_covers_every_key_and_shares_evenly(size, workers, q_len, windo
 
 def test_one_long_request_gets_most_workers_in_a_large_batch():
     by_worker = check_schedule(Balanced(Batch(500, 1, None, 64), 132), [CAPACITY] + [1] * 499)
-    assert sum(piece[0] == 0 for pieces in by_worker for piece in pieces) > 100
+    portion = 4096 / (4096 + 499 * (1 + SURCHARGE))
+    workers = sum(piece[0] == 0 for pieces in by_worker for piece in pieces)
+    assert workers == pytest.approx(132 * portion, abs=3)
 
 
 @pytest.mark.parametrize(("size", "max_splits"), [(3, None), (3000, None), (40, 1)])
@@ -148,3 +151,10 @@ def test_automatic_choice():
     assert tiling.automatic(batch, 16, CAPACITY, 128).max_pieces == 1
     assert tiling.automatic(Batch(8, 1, 100, 64), 16, CAPACITY, None).max_pieces == 1
     assert tiling.automatic(batch, 16, CAPACITY, None) == Balanced(batch, 16)
+
+
+def test_idle_workers_get_shorter_tiles():
+    batch = Batch(8, 4, None, 128)
+    assert tiling.automatic(batch, 132, 512, None).batch.block_kv == 64
+    assert tiling.automatic(batch, 132, CAPACITY, 512).batch.block_kv == 64
+    assert tiling.automatic(batch, 132, CAPACITY, None).batch.block_kv == 128

@@ -1,4 +1,4 @@
-"""A checked `paged_decode` call, as the back ends receive it."""
+"""A checked `paged_decode` call, as the back ends receive it, and the results between kernels."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from pallas_attn.backends import Target
 from pallas_attn.cache import PagedKVCache
 from pallas_attn.layouts import CacheSpec
+from pallas_attn.softmax import State
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,3 +31,11 @@ class Operands(NamedTuple):
     layer: tuple[Any, ...]  # Empty, or one scalar.
     scale: Any  # None, or a scalar that multiplies `Options.scale`.
     sinks: Any  # None or [Hq]
+
+
+class Results(NamedTuple):
+    """What the attention kernel writes. A request's rows are its T * Hq (token, head) pairs."""
+
+    out: Any  # [B, rows, D]
+    lse: Any  # [B, rows], or None
+    partials: State | None  # [slots, rows, D] and twice [slots, rows]

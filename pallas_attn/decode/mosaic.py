@@ -13,40 +13,28 @@ They meet only at the rings of `hopper.pages`: a ring's producer signals `filled
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn import checks, masks, softmax
 from pallas_attn.decode import tiling
-from pallas_attn.decode.call import Operands, Options
+from pallas_attn.decode.call import Operands, Options, Results
+from pallas_attn.decode.mosaic_merge import merge_pieces
 from pallas_attn.decode.schedule import Balanced, Piece, Schedule, Tables
 from pallas_attn.decode.tiling import BLOCK_Q
 from pallas_attn.hopper import pages, registers
 from pallas_attn.hopper.attend import Attender, stage_queries
-from pallas_attn.hopper.launch import ROLE, launch, launch_in_place
+from pallas_attn.hopper.launch import ROLE, launch
 from pallas_attn.hopper.pages import PageStream, Tile
 from pallas_attn.hopper.ring import swizzled
 from pallas_attn.hopper.rows import gather_rows, scatter_rows
-from pallas_attn.hopper.versions import store_small
-from pallas_attn.merge.mosaic import RowBlock
 from pallas_attn.softmax import State
 
 Carry = TypeVar("Carry")
-
-_SMEM_BYTES = 224 * 1024  # Of Hopper's 227 KiB; the rest is for barriers and alignment.
-
-
-class Results(NamedTuple):
-    """What attention writes. A request's rows are its T * Hq (token, head) pairs."""
-
-    out: Any  # [B, rows, D]
-    lse: Any  # [B, rows], or None
-    partials: State | None  # [slots, rows, D] and twice [slots, rows]
 
 
 def decode(
@@ -59,7 +47,7 @@ def decode(
     results = _attend(options, schedule, operands, tables)
     if results.partials is None:
         return results.out, results.lse
-    return _merge(options, schedule, operands, tables, results)
+    return merge_pieces(options, schedule, tables, results, operands.sinks, operands.q.shape[2])
 
 
 def _attend(options: Options, schedule: Schedule, operands: Operands, tables: Tables) -> Results:
@@ -84,7 +72,7 @@ def _attend(options: Options, schedule: Schedule, operands: Operands, tables: Ta
 
     slots = (schedule.num_slots, rows)
     partials = State(float32(*slots, head_dim), float32(*slots), float32(*slots))
-    tile_bytes = _SMEM_BYTES - BLOCK_Q * head_dim * 2
+    block_kv = min(schedule.batch.block_kv, tiling.block_kv(spec))  # A plan may be another cache's.
     return launch(
         paged_decode,
         (operands._replace(q=q.reshape(size, rows, head_dim)), tables),
@@ -95,7 +83,7 @@ def _attend(options: Options, schedule: Schedule, operands: Operands, tables: Ta
         ),
         scratch=(
             swizzled((BLOCK_Q, head_dim), jnp.float16 if quantized else q.dtype),
-            pages.declare(spec, operands.cache, tiling.block_kv(spec), tile_bytes),
+            pages.declare(spec, operands.cache, block_kv),
         ),
         grid={
             "worker": schedule.num_workers,
@@ -241,46 +229,3 @@ class _Block:
             return run(Tile(step + i, origin, piece.start, piece.stop), carry)
 
         return lax.fori_loop(0, count, visit, carry)
-
-
-def _merge(
-    options: Options, schedule: Schedule, operands: Operands, tables: Tables, results: Results
-) -> tuple[jax.Array, jax.Array | None]:
-    """Finishes the split requests, in place among the others' results."""
-    _, rows, head_dim = results.out.shape
-    num_q_heads = operands.q.shape[2]
-    block = RowBlock.fit(schedule.num_merge_jobs * rows, num_q_heads, head_dim, options.target)
-    if options.split_size is not None:
-        block = RowBlock(1, head_dim)  # The order of the sums must not depend on the batch.
-    blocks_per_job = rows // block.rows
-
-    def merge_splits(inputs: tuple[Tables, State, Any], outputs: tuple[Any, Any], _: None) -> None:
-        (tables, partials_gmem, sinks_gmem), (out_gmem, lse_gmem) = inputs, outputs
-        index = lax.axis_index("block")
-        job = schedule.merge_job(tables, lax.div(index, blocks_per_job))
-        first_row = lax.rem(index, blocks_per_job) * block.rows
-        mine = block.index(first_row)
-
-        def read(part: jax.Array) -> State:
-            return State(
-                *(block.load(ref.at[job.first_slot + part, mine]) for ref in partials_gmem)
-            )
-
-        @pl.when(job.num_pieces > 1)
-        def merge() -> None:
-            sinks = None
-            if sinks_gmem is not None:
-                sinks = block.load(sinks_gmem.at[block.index(lax.rem(first_row, num_q_heads))])
-            state = block.fold(read, job.num_pieces, schedule.max_pieces)
-            out, lse = softmax.finish(state, sinks, block.spread)
-            store_small(out_gmem.at[job.request, mine], out.astype(out_gmem.dtype))
-            if lse_gmem is not None:
-                store_small(lse_gmem.at[job.request, mine], lse)
-
-    return launch_in_place(
-        merge_splits,
-        (tables, results.partials, operands.sinks),
-        (results.out, results.lse),
-        grid={"block": schedule.num_merge_jobs * blocks_per_job},  # A second axis ends at 65535.
-        target=options.target,
-    )

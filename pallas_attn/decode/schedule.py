@@ -24,7 +24,7 @@ from pallas_attn.masks import cdiv
 Carry = TypeVar("Carry")
 
 # What starting a request costs, in tiles: loading its queries and storing its result.
-SURCHARGE = 1
+SURCHARGE = 2
 
 # Up to this many requests, a kernel adds up the lengths faster than it can read a plan's tables.
 MAX_UNTABLED_BATCH = 32
@@ -46,6 +46,8 @@ class MergeJob(NamedTuple):
     request: jax.Array
     first_slot: jax.Array
     num_pieces: jax.Array
+    peers: jax.Array | int = 1  # The jobs that this request has,
+    rank: jax.Array | int = 0  # and this one's place among them.
 
 
 class Tables(NamedTuple):
@@ -114,8 +116,8 @@ class Balanced:
 
     @property
     def num_merge_jobs(self) -> int:
-        """One job for each request or for each cut in the line, whichever are fewer."""
-        return min(self.batch.size, self.num_workers - 1)
+        """One job for each cut in the line."""
+        return self.num_workers - 1
 
     def _tiles(self, kv_len: jax.Array) -> tuple[jax.Array, jax.Array]:
         return self.batch.live_tiles(jnp.clip(kv_len, 0, self.max_kv_len))
@@ -198,14 +200,11 @@ class Balanced:
     def merge_job(self, tables: Tables, job: jax.Array) -> MergeJob:
         """Returns merge job number `job`."""
         share, start_of, first_request_of = self._line(tables)
-        by_request = self.num_merge_jobs == self.batch.size
-        request = job if by_request else first_request_of(job + 1)
+        request = first_request_of(job + 1)
         tiles = self._tiles(tables.kv_lens[request])[1]
         first, last = self._workers(start_of(request), tiles, share)
-        count = last - first + 1
-        if not by_request:  # Of the cuts in a request, the first one merges it.
-            count = jnp.where(first == job, count, 0)
-        return MergeJob(request, 2 * first, count)
+        count = jnp.where(masks.within(job, first, last), last - first + 1, 0)
+        return MergeJob(request, 2 * first, count, peers=last - first, rank=job - first)
 
 
 def _running_sums(x: jax.Array) -> jax.Array:

@@ -1,14 +1,17 @@
 """How decode maps onto a GPU: tile sizes, workers and the choice of a schedule."""
 
+import dataclasses
+
 from pallas_attn import masks
 from pallas_attn.backends import Target
-from pallas_attn.decode.schedule import Balanced, Batch, Schedule, Static
+from pallas_attn.decode.schedule import SURCHARGE, Balanced, Batch, Schedule, Static
 from pallas_attn.layouts import CacheSpec
 
 BLOCK_Q = 64  # WGMMA fixes the rows of a matmul at 64.
+_SHORT_TILE = 64
 
 # One block gets through this many tiles in the time that a merge launch takes.
-_TILES_PER_MERGE = 3
+_TILES_PER_MERGE = 2
 _MAX_SCRATCH_BYTES = 2**30
 
 
@@ -19,7 +22,7 @@ def ceil_div(a: int, b: int) -> int:
 
 def block_kv(spec: CacheSpec) -> int:
     """Returns the keys per tile: 64, or 128 where that is at most 16 KiB of them."""
-    return 128 if spec.head_dim * spec.dtype.itemsize <= 128 else 64
+    return 128 if spec.head_dim * spec.dtype.itemsize <= 128 else _SHORT_TILE
 
 
 def num_row_blocks(spec: CacheSpec, num_q_heads: int, q_len: int) -> int:
@@ -39,9 +42,11 @@ def automatic(batch: Batch, workers: int, capacity: int, max_kv_len: int | None)
     tiles = ceil_div(longest, batch.block_kv)
     if tiles <= _TILES_PER_MERGE or workers == 1:
         return Static(batch, workers, capacity, max_pieces=1)
+    if batch.size * (ceil_div(longest, _SHORT_TILE) + SURCHARGE) <= workers:
+        batch = dataclasses.replace(batch, block_kv=_SHORT_TILE)  # Each tile gets a worker.
     # More workers than tiles would only idle. The hint is not trusted here: it may be too low.
     most_tiles = ceil_div(masks.max_live_keys(capacity, batch.q_len, batch.window), batch.block_kv)
-    return Balanced(batch, min(workers, batch.size * (most_tiles + 1)))
+    return Balanced(batch, min(workers, batch.size * (most_tiles + SURCHARGE)))
 
 
 def with_num_splits(

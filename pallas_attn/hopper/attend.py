@@ -1,6 +1,7 @@
 """The online softmax over tiles: two WGMMAs, and what happens between them."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -32,6 +33,9 @@ class Running(NamedTuple):
 
 def stage_queries(q: jax.Array, q_smem: Any) -> jax.Array | float:
     """Stores queries for WGMMA. Returns the factor that restores each row's scores.
+
+    Keeping them in registers would be 2% faster, and is unsafe: ptxas 12.9 and 13.0 can overwrite
+    a WGMMA's register operand while a later turn of the loop still needs it.
 
     bfloat16 queries meet an FP8 cache in float16. Multiplying each row by a power of two makes
     that exact, whatever its range, for every channel within 2^-28 of the row's largest.
@@ -134,24 +138,23 @@ class Attender:
 
     def _cap(self, logits: jax.Array) -> jax.Array:
         """`softmax.cap_logits` without the hardware's tanh, which has only 11 good bits."""
-        if self.soft_cap is None:
+        if (cap := self.soft_cap) is None:
             return logits
-        growth = jnp.exp2(logits * (2 * LOG2E / self.soft_cap))
-        far = self.soft_cap - 2 * self.soft_cap * jnp.square(lax.rsqrt(growth + 1))
-        # Near 0 that difference cancels, and its error would grow with the cap.
-        square = jnp.square(logits * (1 / self.soft_cap))
-        series: Any = _TANH_SERIES[0]
-        for coefficient in _TANH_SERIES[1:]:
-            series = series * square + coefficient
-        return jnp.where(square < 0.25, logits * series, far)
+        growth = jnp.exp2(logits * (2 * LOG2E / cap))
+        closed = cap - 2 * cap * jnp.square(lax.rsqrt(growth + 1))
+        # The closed form cancels near 0, where its error would grow with the cap.
+        square = jnp.square(logits * (1 / cap))
+        series = functools.reduce(lambda total, term: total * square + term, _TANH_SERIES)
+        return jnp.where(square < 0.25, logits * series, closed)
 
     def _reaches_outside(self, tile: Tile, start: jax.Array, stop: jax.Array) -> jax.Array:
         return (tile.origin < start) | (tile.origin + self.stream.block_kv > stop)
 
     def _mask(self, tile: Tile, logits: jax.Array) -> jax.Array:
         def masked() -> jax.Array:
-            start, stop = (per_row(edge - tile.origin, logits) for edge in self.visible)
-            return jnp.where(within(iota(logits.shape, 1, WGMMA), start, stop), logits, -jnp.inf)
+            start, stop = (per_row(edge, logits) for edge in self.visible)
+            keys = tile.origin + iota(logits.shape, 1, WGMMA)
+            return jnp.where(within(keys, start, stop), logits, -jnp.inf)
 
         return lax.cond(self._reaches_outside(tile, *self.shared), masked, lambda: logits)
 

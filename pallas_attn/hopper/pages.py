@@ -28,7 +28,9 @@ from pallas_attn.masks import within
 
 SIDES: tuple[Side, Side] = ("k", "v")
 _MIN_COPY = 32  # Scales per TMA copy: Pallas needs a multiple of 128 bytes.
-_MAX_DEPTH = 6
+
+# Two tiles each of K and V keep memory busy. More in flight make it slower, by 7% at six.
+_DEPTH = 2
 
 
 class Tile(NamedTuple):
@@ -58,28 +60,21 @@ class Buffers(NamedTuple):
     lost: Any  # For recent steps, whether a page was missing.
 
 
-def declare(spec: CacheSpec, cache: PagedKVCache, block_kv: int, smem_bytes: int) -> Buffers:
-    """Declares the deepest pipeline that fits in `smem_bytes`."""
+def declare(spec: CacheSpec, cache: PagedKVCache, block_kv: int) -> Buffers:
+    """Declares a stream's buffers: at most 128 KiB of tiles, and a few more for scales."""
     shape, quantized = (block_kv, spec.head_dim), spec.dtype == checks.FP8
     copy_size = math.gcd(spec.page_size, block_kv)
     copies = block_kv // copy_size
     scaled = [side for side in SIDES if spec.per_token(scale_of(cache, side))]
     scale_shape = (copies, max(copy_size, _MIN_COPY))
-
-    stage_bytes = (
-        2 * math.prod(shape) * spec.dtype.itemsize + len(scaled) * math.prod(scale_shape) * 4
-    )
-    if quantized:
-        smem_bytes -= 2 * math.prod(shape) * 2 + 3 * 1024
-    depth = min(smem_bytes // stage_bytes, _MAX_DEPTH)
     arrivals = {"k": copies * (1 + len(scaled)), "v": copies}
     row = plgpu.SMEM((2, block_kv), jnp.float32)
     return Buffers(
-        loaded={s: Ring.declare(depth, shape, spec.dtype, arrivals=arrivals[s]) for s in SIDES},
+        loaded={s: Ring.declare(_DEPTH, shape, spec.dtype, arrivals=arrivals[s]) for s in SIDES},
         widened={s: Ring.declare(1, shape, jnp.float16) for s in SIDES} if quantized else None,
-        raw_scales={side: plgpu.SMEM((depth, *scale_shape), jnp.float32) for side in scaled},
+        raw_scales={side: plgpu.SMEM((_DEPTH, *scale_shape), jnp.float32) for side in scaled},
         scales=TokenScales(*(row if side in scaled else None for side in "kvv")),
-        lost=plgpu.SMEM((2 * _MAX_DEPTH + 4,), jnp.int32),
+        lost=plgpu.SMEM((2 * _DEPTH + 4,), jnp.int32),
     )
 
 

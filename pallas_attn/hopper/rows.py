@@ -80,4 +80,6 @@ def _pointers(memref: Any, row: Any) -> Iterator[Any]:
     element, in_global_memory = memref.type.element_type, ir.Type.parse("!llvm.ptr<1>")
     first = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(memref), [offset], element)
     for column in range(0, columns[0] if columns else 1, 8):
-        yield llvm.addrspacecast(in_global_memory, mgpu.utils.getelementptr(first, [column], element))
+        yield llvm.addrspacecast(
+            in_global_memory, mgpu.utils.getelementptr(first, [column], element)
+        )

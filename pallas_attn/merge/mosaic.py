@@ -1,8 +1,8 @@
 """Merging in Mosaic GPU.
 
 A block is one warpgroup and takes a few rows. Each thread owns some columns of them and reads
-the parts straight from global memory, so there is no shared memory and no barrier. The time is
-all latency, and so the loads of many parts are issued before any is used.
+the parts straight from global memory. The time is all latency, and so the loads of many parts are
+issued before any is used.
 """
 
 import dataclasses
@@ -23,9 +23,11 @@ from pallas_attn.hopper.versions import store_small
 from pallas_attn.masks import cdiv
 from pallas_attn.softmax import State
 
+MAX_BATCH = 16  # The most parts that a thread loads at once.
+_SMALL_BATCH = 4
 _REGISTERS_IN_FLIGHT = 96
 _BLOCKS_PER_CORE = 4
-_FEW_PARTS = 4
+_WARPS = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,11 +39,10 @@ class RowBlock:
 
     @classmethod
     def fit(cls, total_rows: int, multiple_of: int, head_dim: int, target: Target) -> "RowBlock":
-        """Takes as many rows per block as leave every core several blocks."""
-        most = total_rows // (_BLOCKS_PER_CORE * target.num_cores)
-        return cls(
-            next(n for n in (16, 4, 1) if n == 1 or (n <= most and multiple_of % n == 0)), head_dim
-        )
+        """Takes the fewest rows per block that give each core only a few blocks."""
+        sizes = [n for n in (1, 4, 16) if multiple_of % n == 0]
+        least = total_rows / (_BLOCKS_PER_CORE * target.num_cores)
+        return cls(next((n for n in sizes if n >= least), sizes[-1]), head_dim)
 
     @property
     def _layout(self) -> Any:
@@ -60,6 +61,10 @@ class RowBlock:
         layout = self._layout if ref.shape[-1] == self.head_dim else self._layout.reduce(1)
         return plgpu.load(ref, layout=layout, optimized=False)
 
+    def load_state(self, refs: State, *index: Any) -> State:
+        """Loads the rows' state from the same place in three arrays."""
+        return State(*(self.load(ref.at[index]) for ref in refs))
+
     def spread(self, x: jax.Array, like: jax.Array) -> jax.Array:
         """`softmax.per_row` in this block's layout."""
         return plgpu.layout_cast(softmax.per_row(x, like), self._layout)
@@ -68,7 +73,7 @@ class RowBlock:
         """Combines parts `0..count`, of which there are at `most` so many."""
         # A part costs a thread its share of the values, and a maximum and sum for each row.
         cost = math.ceil(self.rows * self.head_dim / 128) + 2 * math.ceil(self.rows / 4)
-        batch = min(max(_REGISTERS_IN_FLIGHT // cost, 2), most)
+        batch = min(max(_REGISTERS_IN_FLIGHT // cost, 2), MAX_BATCH, most)
 
         def read_or_skip(part: jax.Array) -> State:
             acc, row_max, row_sum = read(jnp.minimum(part, count - 1))
@@ -87,10 +92,38 @@ class RowBlock:
             steps = cdiv(jnp.int32(count), batch)
             return lax.fori_loop(0, steps, lambda i, state: add(i * batch, batch, state), empty)
 
-        if isinstance(count, int) or batch <= _FEW_PARTS:
+        if isinstance(count, int) or batch <= _SMALL_BATCH:
             return add_all()
         # Most requests have few parts, and a skipped part costs as much as a real one.
-        return lax.cond(count <= _FEW_PARTS, lambda: add(0, _FEW_PARTS, empty), add_all)
+        return lax.cond(count <= _SMALL_BATCH, lambda: add(0, _SMALL_BATCH, empty), add_all)
+
+
+def declare_warp_states(head_dim: int) -> State:
+    """Declares the shared memory of `fold_by_warps`."""
+    shapes = (_WARPS, head_dim), (_WARPS,), (_WARPS,)
+    return State(*(plgpu.SMEM(shape, jnp.float32) for shape in shapes))  # type: ignore[arg-type]
+
+
+def fold_by_warps(
+    parts_gmem: State, row: Any, first: jax.Array, count: jax.Array, most: int, warps_smem: State
+) -> State:
+    """Combines `count >= 4` parts of one row, with each warp taking every fourth."""
+    head_dim = parts_gmem.acc.shape[-1]
+    warps, one_row = RowBlock(_WARPS, head_dim), RowBlock(1, head_dim)
+
+    def read(group: jax.Array) -> State:
+        start = jnp.minimum(group * _WARPS, count - _WARPS)  # The last group may overlap.
+        state = warps.load_state(parts_gmem, pl.ds(first + start, _WARPS), row)
+        parts = start + registers.iota((_WARPS,), 0, registers.matrix_layout(head_dim).reduce(1))
+        return state._replace(row_max=jnp.where(parts < group * _WARPS, -jnp.inf, state.row_max))
+
+    state = warps.fold(read, cdiv(count, _WARPS), math.ceil(most / _WARPS))
+    for ref, value in zip(warps_smem, state, strict=True):
+        store_small(ref, value)
+    plgpu.commit_smem()
+    return softmax.combine(
+        [one_row.load_state(warps_smem, i) for i in range(_WARPS)], one_row.spread
+    )
 
 
 def merge(target: Target, outs: jax.Array, lses: jax.Array) -> tuple[jax.Array, jax.Array]:
