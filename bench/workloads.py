@@ -25,6 +25,7 @@ class Case:
 
     Attributes:
       batch: Pairs of (number of requests, their length).
+      note: What sets this case apart from others of its workload and batch.
       table_tokens: The page table's width, if it is wider than the longest request.
       recorded: The fastest accurate peer and its microseconds, from a separate run on an H100
         80GB HBM3 with its splits tuned for the case. docs/performance.md gives the versions.
@@ -39,6 +40,7 @@ class Case:
     dtype: Any = jnp.bfloat16
     fp8: bool = False
     q_len: int = 1
+    note: str = ""
     table_tokens: int | None = None
     recorded: tuple[str, float] | None = None
     target: float | None = None
@@ -47,7 +49,7 @@ class Case:
     def name(self) -> str:
         """Such as "200003 + 7 x 257"."""
         if len(self.batch) == 1:
-            return "{} x {}".format(*self.batch[0])
+            return "{} x {}".format(*self.batch[0]) + (f", {self.note}" if self.note else "")
         return " + ".join(f"{n} x {size}" if n > 1 else str(size) for n, size in self.batch)
 
     @property
@@ -113,6 +115,11 @@ def _depth(size: int, recorded: tuple[str, float] | None, target: float | None) 
     )
 
 
+def _other(heads: tuple[int, int], head_dim: int, page_size: int, *, fp8: bool = False) -> Case:
+    note = f"heads {heads[0]}/{heads[1]}, D {head_dim}, {'FP8' if fp8 else 'bf16'}"
+    return Case("other shapes", ((48, 4096),), heads, head_dim, page_size, fp8=fp8, note=note)
+
+
 CASES = [
     *_decode(1, 1024, ("cuDNN", 8.2), 7.0),
     *_decode(1, 32768, ("FlashInfer", 53.0), 50),
@@ -126,6 +133,11 @@ CASES = [
     _depth(256, ("JAX 0.11 kernel", 8.5), 7.0),
     _depth(1024, ("cuDNN", 10.4), 8.5),
     _depth(16384, ("FlashInfer", 33.1), 30),
+    _other((64, 8), 64, 16),
+    _other((28, 4), 128, 16),
+    _other((64, 8), 64, 64, fp8=True),
+    _other((32, 8), 128, 16, fp8=True),
+    _other((16, 2), 256, 64, fp8=True),
 ]
 
 # For a machine with no GPU.

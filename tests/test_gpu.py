@@ -45,6 +45,23 @@ def test_pages_past_element_2_to_the_31(dtype, layout, layers):
     assert_same_bits(run(180_000 // (6 if layers else 1)), near)
 
 
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=["bf16", "fp16"])
+@pytest.mark.parametrize("scales", [None, "tensor", "token"])
+@pytest.mark.parametrize("head_dim", [64, 128, 256])
+def test_one_worker_takes_many_tiles_and_requests(head_dim, scales, dtype):
+    """With a worker for each tile, a loop that fails on its second turn would pass."""
+    problem = make_problem([900, 0, 385, 64], head_dim=head_dim, scales=scales, dtype=dtype)
+    problem.check("mosaic", plan={"num_workers": 1})
+
+
+@pytest.mark.parametrize(("heads", "q_len", "head_dim"), [(3, 1, 64), (12, 1, 256), (16, 4, 128)])
+def test_merge_takes_few_and_many_pieces_together(heads, q_len, head_dim):
+    """These shapes give a merge block 1, 4 and 16 rows."""
+    lens = 128 * np.array([2, 5, 15, 16, 17, 18, 19, 24]) + 1
+    problem = make_problem(lens, heads=(heads, 1), q_len=q_len, head_dim=head_dim)
+    problem.check("mosaic", sinks=np.linspace(0, 8, heads, dtype=np.float32))
+
+
 @pytest.mark.parametrize("call", [{}, {"split_size": 1024}], ids=str)
 def test_70000_requests(call):
     few = make_problem([0, 5, 64, 300, 1100], spare_columns=0, page_size=128)

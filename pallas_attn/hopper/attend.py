@@ -1,7 +1,6 @@
 """The online softmax over tiles: two WGMMAs, and what happens between them."""
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -12,13 +11,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn import softmax
 from pallas_attn.hopper.pages import PageStream, Tile
-from pallas_attn.hopper.registers import COLUMNS, WGMMA, WIDENING, empty_state, iota
+from pallas_attn.hopper.registers import COLUMNS, WGMMA, empty_state, iota
 from pallas_attn.masks import within
 from pallas_attn.softmax import LOG2E, State, per_row
 
 # float16 loses precision below 2^-14 and has room up to 2^15. So weights, which are at most 1,
 # are multiplied by 2^14 first, and so are queries, once each row's largest is near 1.
 _FLOAT16_BOOST = 14
+
+_CHUNK = 64  # The fewest keys that a WGMMA takes from a swizzled tile.
 
 # tanh(y) / y as a series in y^2, highest power first. It is good to float32 for |y| < 1/2.
 _TANH_SERIES = (21844 / 6081075, -1382 / 155925, 62 / 2835, -17 / 315, 2 / 15, -1 / 3, 1.0)
@@ -54,6 +55,11 @@ def stage_queries(q: jax.Array, q_smem: Any) -> jax.Array | float:
     return factor
 
 
+def _per_key(ref: Any, like: jax.Array) -> jax.Array:
+    row = plgpu.load(ref, layout=COLUMNS, optimized=False)
+    return plgpu.layout_cast(lax.broadcast_in_dim(row, like.shape, [1]), WGMMA)
+
+
 @dataclasses.dataclass(frozen=True)
 class Attender:
     """A block of queries, ready to take tiles from a stream.
@@ -85,7 +91,30 @@ class Attender:
 
     def add_tile(self, tile: Tile, running: Running) -> Running:
         """Adds a tile's keys to a running state."""
-        keys, values = self.stream.operands["k"], self.stream.operands["v"]
+        logits = self._logits(tile)
+        row_max = jnp.maximum(running.state.row_max, logits.max(axis=1))
+        v_smem = self.stream.take_values(tile)
+        weights, (state, residue) = self._weigh(tile, logits, row_max, running)
+
+        # With no wait between the exponentials and these WGMMAs, ptxas overlaps one chunk's
+        # WGMMA with the next one's exponentials.
+        def pv(acc_ref: Any) -> None:
+            for first in range(0, self.stream.block_kv, _CHUNK):
+                keys = slice(first, first + _CHUNK)
+                plgpu.wgmma(acc_ref, weights[:, keys], v_smem.at[keys])
+
+        acc = pl.run_state(pv)(plgpu.ACC.init(state.acc))
+        self.stream.operands["v"].free(tile.step)
+        return Running(state._replace(acc=acc), residue)
+
+    def settle(self, running: Running) -> State:
+        """Turns a running state into a true one, by applying the factors held back."""
+        state, unboost = running.state, 2.0**-self._boost
+        acc = state.acc * (self.stream.head_scale("v") * unboost)
+        return State(acc, state.row_max, state.row_sum * unboost)
+
+    def _logits(self, tile: Tile) -> jax.Array:
+        keys, scales = self.stream.operands["k"], self.stream.token_scales(tile)
         k_smem = keys.take(tile.step)
 
         def qk(scores_ref: Any) -> jax.Array:
@@ -95,42 +124,25 @@ class Attender:
         shape = (self.q_smem.shape[0], self.stream.block_kv)
         scores = pl.run_scoped(qk, plgpu.ACC(shape, jnp.float32))
         keys.free(tile.step)
-        weights, (state, residue) = self._weigh(tile, scores, running)
-
-        v_smem = values.take(tile.step)
-        self._clear_dead_values(tile, v_smem)
-        acc = pl.run_state(lambda ref: plgpu.wgmma(ref, weights, v_smem))(plgpu.ACC.init(state.acc))
-        values.free(tile.step)
-        return Running(state._replace(acc=acc), residue)
-
-    def settle(self, running: Running) -> State:
-        """Turns a running state into a true one, by applying the factors held back."""
-        state, unboost = running.state, 2.0**-self._boost
-        acc = state.acc * (self.stream.head_scale("v") * unboost)
-        return State(acc, state.row_max, state.row_sum * unboost)
-
-    def _weigh(self, tile: Tile, scores: jax.Array, running: Running) -> tuple[jax.Array, Running]:
-        """Returns a tile's weights, and the state rescaled to the new maximum."""
-        state, scales = running.state, self.stream.token_scales(tile)
-
-        def per_key(ref: Any) -> jax.Array:
-            row = plgpu.load(ref, layout=COLUMNS, optimized=False)
-            return plgpu.layout_cast(lax.broadcast_in_dim(row, scores.shape, [1]), WGMMA)
 
         logits = scores * (per_row(self.scale, scores) if jnp.ndim(self.scale) else self.scale)
         if scales.k is not None:
-            logits *= per_key(scales.k)
+            logits *= _per_key(scales.k, logits)
         logits = self._cap(logits)
         if scales.log_v is not None:
             # A value's scale joins its logit, and is divided out of the sum again. The running
             # maximum then keeps weight * scale within float16, however the scales differ.
-            logits += per_key(scales.log_v)
-        logits = self._mask(tile, logits)
+            logits += _per_key(scales.log_v, logits)
+        return self._mask(tile, logits)
 
-        row_max = jnp.maximum(state.row_max, logits.max(axis=1))
+    def _weigh(
+        self, tile: Tile, logits: jax.Array, row_max: jax.Array, running: Running
+    ) -> tuple[jax.Array, Running]:
+        """Returns a tile's weights, and the state rescaled to the new maximum."""
+        state, inverse_v = running.state, self.stream.token_scales(tile).inverse_v
         exponents = (logits - per_row(row_max, logits)) * LOG2E
         weights = jnp.exp2(exponents + self._boost if self._boost else exponents)
-        unscaled = weights if scales.inverse_v is None else weights * per_key(scales.inverse_v)
+        unscaled = weights if inverse_v is None else weights * _per_key(inverse_v, weights)
         rescale = softmax.exp(state.row_max - row_max)
         before, added = state.row_sum * rescale, running.residue * rescale + unscaled.sum(axis=1)
         state = State(state.acc * per_row(rescale, state.acc), row_max, before + added)
@@ -144,11 +156,10 @@ class Attender:
         closed = cap - 2 * cap * jnp.square(lax.rsqrt(growth + 1))
         # The closed form cancels near 0, where its error would grow with the cap.
         square = jnp.square(logits * (1 / cap))
-        series = functools.reduce(lambda total, term: total * square + term, _TANH_SERIES)
+        series: Any = _TANH_SERIES[0]
+        for term in _TANH_SERIES[1:]:
+            series = series * square + term
         return jnp.where(square < 0.25, logits * series, closed)
-
-    def _reaches_outside(self, tile: Tile, start: jax.Array, stop: jax.Array) -> jax.Array:
-        return (tile.origin < start) | (tile.origin + self.stream.block_kv > stop)
 
     def _mask(self, tile: Tile, logits: jax.Array) -> jax.Array:
         def masked() -> jax.Array:
@@ -156,16 +167,4 @@ class Attender:
             keys = tile.origin + iota(logits.shape, 1, WGMMA)
             return jnp.where(within(keys, start, stop), logits, -jnp.inf)
 
-        return lax.cond(self._reaches_outside(tile, *self.shared), masked, lambda: logits)
-
-    def _clear_dead_values(self, tile: Tile, v_smem: Any) -> None:
-        """A zero weight does not cancel a NaN, so values outside the live range become 0."""
-
-        @pl.when(self._reaches_outside(tile, tile.start, tile.stop))
-        def _() -> None:
-            for first in range(0, self.stream.block_kv, 32):
-                part_smem = v_smem.at[pl.ds(first, 32)]
-                part = plgpu.load(part_smem, layout=WIDENING)
-                keys = tile.origin + first + iota(part.shape, 0, WIDENING)
-                part_smem[...] = jnp.where(within(keys, tile.start, tile.stop), part, 0)
-            plgpu.commit_smem()
+        return lax.cond(self.stream.reaches_outside(tile, *self.shared), masked, lambda: logits)

@@ -152,6 +152,8 @@ class PageStream:
             wide_smem[...] = narrow.astype(jnp.float16)
             if side == "k":
                 self._prepare_scales(tile, ring.slot(tile.step))
+            else:
+                self._clear_dead_values(tile, wide_smem)
             plgpu.commit_smem()
             plgpu.barrier_arrive(filled)
             ring.free(tile.step)
@@ -170,6 +172,34 @@ class PageStream:
                 scale = jnp.where(within(keys, tile.start, tile.stop), raw + MIN_SCALE, 1.0)
                 store_small(scales.log_v.at[to], jnp.log(scale))
                 store_small(scales.inverse_v.at[to], 1 / scale)
+
+    def _clear_dead_values(self, tile: Tile, v_smem: Any) -> None:
+        """A zero weight does not cancel a NaN, so values outside the live range become 0."""
+        width = min(self.spec.head_dim, 128)  # Small parts, since the attender has few registers.
+        across = self.spec.head_dim // width
+
+        def clear(i: jax.Array) -> None:
+            first = lax.div(i, across) * 32
+            part_smem = v_smem.at[pl.ds(first, 32), pl.ds(lax.rem(i, across) * width, width)]
+            part = plgpu.load(part_smem, layout=registers.WIDENING)
+            keys = tile.origin + first + registers.iota(part.shape, 0, registers.WIDENING)
+            part_smem[...] = jnp.where(within(keys, tile.start, tile.stop), part, 0)
+
+        @pl.when(self.reaches_outside(tile, tile.start, tile.stop))
+        def _() -> None:
+            pl.loop(0, self.block_kv // 32 * across)(clear)
+            plgpu.commit_smem()
+
+    def reaches_outside(self, tile: Tile, start: jax.Array, stop: jax.Array) -> jax.Array:
+        """Says whether a tile has a key outside `[start, stop)`."""
+        return (tile.origin < start) | (tile.origin + self.block_kv > stop)
+
+    def take_values(self, tile: Tile) -> Any:
+        """Attender: waits for a tile's values, and returns them with the dead ones cleared."""
+        v_smem = self.operands["v"].take(tile.step)
+        if self.buffers.widened is None:
+            self._clear_dead_values(tile, v_smem)
+        return v_smem
 
     def token_scales(self, tile: Tile) -> TokenScales:
         """Attender: returns references to a tile's scales, which come with its keys."""
