@@ -13,7 +13,7 @@ Backend = Literal["mosaic", "xla"]
 
 
 class FallbackWarning(UserWarning):
-    """A call on a GPU runs in XLA, which is several times slower than a kernel."""
+    """A call on a GPU runs in XLA, which is many times slower than a kernel."""
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,5 +1,5 @@
-"""Compiles the main configurations for an H100 with no GPU, and fails on a spill or a serialised
-WGMMA: `python -m tests.compile_for_hopper`.
+"""Compiles the main configurations for an H100 with no GPU, and fails on a spill, a serialised
+WGMMA or an in-place kernel that XLA has fused: `python -m tests.compile_for_hopper`.
 
 It needs jax-cuda13-plugin and jax-cuda13-pjrt at JAX's version, nvidia-cuda-nvcc and
 nvidia-cuda-nvdisasm. It is not a pytest module because JAX reads the dump folder from the
@@ -55,9 +55,15 @@ def extras(num_q_heads):
     return {"window": 4096, "soft_cap": 50.0, "sinks": jnp.zeros(num_q_heads), "return_lse": True}
 
 
+def stacked(function, args):
+    """The same call in a loop that stacks its results, as a scan over layers may."""
+    q, *others = args
+    return jax.vmap(function, (0, None, None, None)), (spec((3, *q.shape), q.dtype), *others)
+
+
 CONFIGURATIONS = {
     "bf16, D 64, every option": decode(8, 1, (64, 8), 64, 16, BF16, BF16, **extras(64)),
-    "bf16, D 128": decode(64, 1, (32, 8), 128, 16, BF16, BF16),
+    "bf16, D 128, stacked": stacked(*decode(64, 1, (32, 8), 128, 16, BF16, BF16)),
     "fp16, D 256": decode(1, 1, (24, 4), 256, 64, FP16, FP16),
     "bf16, D 256, every option": decode(32, 2, (16, 8), 256, 16, BF16, BF16, **extras(16)),
     "FP8, D 64": decode(16, 1, (64, 8), 64, 64, FP16, FP8, split_size=1024),
@@ -73,6 +79,12 @@ def faults_in(log):
     return re.findall(r".*(?:\b[1-9]\d* bytes spill|Potential Performance Loss).*", log)
 
 
+def fused_in_place_kernels(hlo):
+    """XLA's dynamic-slice fusion gives such a kernel an output buffer that is not its input."""
+    fusions = re.findall(r"(?ms)^%dynamic.slice.fusion.*?^}", hlo)
+    return ["an in-place kernel was fused" for x in fusions if "output_to_operand_aliasing" in x]
+
+
 def main():
     # A system ptxas would win over the one that users get with jax[cuda13].
     toolkit = next(p for root in nvidia.__path__ for p in pathlib.Path(root).glob("cu13"))
@@ -83,13 +95,14 @@ def main():
     for name, (function, args) in CONFIGURATIONS.items():
         args = jax.tree.map(lambda x: spec(x.shape, x.dtype, sharding=on_gpu), args)
         with backends.tracing_for(H100):
-            jax.jit(function).lower(*args).compile()
+            hlo = jax.jit(function).lower(*args).compile().as_text()
         log = ""
         for path in sorted(pathlib.Path(DUMPS.name).iterdir()):
             log += path.read_text() if path.suffix == ".ptxas" else ""
             path.unlink()
         registers = re.findall(r"Used (\d+) registers", log)
         faults = faults_in(log) if registers else ["ptxas left no log"]
+        faults += fused_in_place_kernels(hlo)
         print(
             f"JAX {jax.__version__}, {name}: {' and '.join(registers)} registers",
             *faults,

@@ -27,7 +27,7 @@ def test_self_check_passes(capsys):
 
 def test_self_check_notices_a_wrong_result(monkeypatch, capsys):
     decode = pa.paged_decode
-    monkeypatch.setattr(pa, "paged_decode", lambda *args, **kw: decode(*args, window=30, **kw))
+    monkeypatch.setattr(pa, "paged_decode", lambda *args, **kw: decode(*args, scale=0.2, **kw))
     monkeypatch.setattr(backends, "mosaic_obstacle", lambda _: "it is switched off")
     assert self_check.main([]) == 1
     assert "2 checks FAILED" in capsys.readouterr().out

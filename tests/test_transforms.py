@@ -78,6 +78,38 @@ def test_vmap(backend):
     problem.replace(q=-problem.q, lens=problem.lens // 2).assert_solved(np.asarray(outs[1]), None)
 
 
+@compiled_backends
+@pytest.mark.parametrize("keep", ["out", "out and lse"])
+def test_results_written_into_larger_arrays(backend, keep):
+    """One request is split and one is not, so each of the two kernels writes some of them."""
+    problem = make_problem([300, 20], heads=(64, 1))
+
+    @jax.jit
+    def run(q, *args):
+        def decode(q):
+            out, lse = pa.paged_decode(q, *args, return_lse=True, backend=backend)
+            return out, None if keep == "out" else lse
+
+        stacked = lax.map(decode, jnp.stack([-q, q]))
+        return jax.tree.map(lambda all_, one: all_.at[0].set(one), stacked, decode(q))
+
+    results = jax.device_get(run(*problem.args))
+    problem.assert_solved(*jax.tree.map(lambda x: x[0], results))
+    problem.assert_solved(*jax.tree.map(lambda x: x[1], results))
+
+
+@compiled_backends
+def test_scan_over_a_stack_of_caches(backend):
+    """XLA hands each turn's kernel a slice of the stack, at a new address."""
+    problem = make_problem([300, 20], heads=(8, 2), scales="token")
+    q, cache, table, lens = problem.args
+    caches = jax.tree.map(lambda x: jnp.stack([x * 0, x, x * 0, x]), cache)
+    outs = lax.map(lambda c: pa.paged_decode(q, c, table, lens, backend=backend), caches)
+    assert not np.asarray(outs[::2]).any()
+    for out in np.asarray(outs[1::2]):
+        problem.assert_solved(out, None)
+
+
 def over_heads(backend, devices):
     """A step with the heads sharded, which returns the cache and the output."""
     heads, pool = jax.P(None, "tp"), jax.P(None, None, "tp")

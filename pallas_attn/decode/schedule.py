@@ -26,7 +26,7 @@ Carry = TypeVar("Carry")
 # What starting a request costs, in tiles: loading its queries and storing its result.
 SURCHARGE = 2
 
-# Up to this many requests, a kernel adds up the lengths faster than it can read a plan's tables.
+# Up to this many requests, a kernel adds up the lengths in less time than the planner's launches.
 MAX_UNTABLED_BATCH = 32
 
 

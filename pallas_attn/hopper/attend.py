@@ -35,8 +35,8 @@ class Running(NamedTuple):
 def stage_queries(q: jax.Array, q_smem: Any) -> jax.Array | float:
     """Stores queries for WGMMA. Returns the factor that restores each row's scores.
 
-    Keeping them in registers would be 2% faster, and is unsafe: ptxas 12.9 and 13.0 can overwrite
-    a WGMMA's register operand while a later turn of the loop still needs it.
+    They must not stay in registers: ptxas 12.9 and 13.0 can overwrite a WGMMA's register operand
+    while a later turn of the loop still needs it.
 
     bfloat16 queries meet an FP8 cache in float16. Multiplying each row by a power of two makes
     that exact, whatever its range, for every channel within 2^-28 of the row's largest.

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -69,4 +70,6 @@ def launch_in_place(
 
         launch(with_outputs, inputs, **options)
 
-    return pl.run_state(update)(outputs)
+    # Without the barriers, XLA may fuse the call with a slice of an input or an update of a
+    # larger array, as in a scan that stacks the result. It then ignores that the call is in place.
+    return lax.optimization_barrier(pl.run_state(update)(lax.optimization_barrier(outputs)))

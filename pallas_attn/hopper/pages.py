@@ -29,7 +29,7 @@ from pallas_attn.masks import within
 SIDES: tuple[Side, Side] = ("k", "v")
 _MIN_COPY = 32  # Scales per TMA copy: Pallas needs a multiple of 128 bytes.
 
-# Two tiles each of K and V keep memory busy. More in flight make it slower, by 7% at six.
+# Two tiles each of K and V keep memory busy. With more in flight, reads get slower.
 _DEPTH = 2
 
 
