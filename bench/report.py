@@ -9,9 +9,17 @@ from tabulate import tabulate
 
 ROOT = pathlib.Path(__file__).parents[1]
 CURRENT = ROOT / "bench/results/h100.json"
-PAGE = ROOT / "docs/performance.md"
 
-_PEERS = ("cuDNN paged", "cuDNN dense", "XLA gather")
+_PAGED_PEERS = ("cuDNN paged", "XLA gather")
+_PEERS = (*_PAGED_PEERS, "cuDNN dense")
+_HEADLINES = {
+    ("decode", "1 x 1024", 16): "1 request of 1024 keys, bf16",
+    ("decode", "1 x 32768", 16): "1 of 32768, bf16",
+    ("decode", "64 x 4096", 16): "64 of 4096, bf16",
+    ("decode", "256 x 1024", 16): "256 of 1024, bf16",
+    ("uneven", "200003 + 199 x 257", 128): "1 of 200003 beside 199 of 257, FP8",
+    ("depth", "1 x 16384", 64): "1 of 16384, fp16, head size 256",
+}
 
 
 def render(results: dict[str, Any]) -> str:
@@ -50,12 +58,30 @@ def _cells(row: dict[str, Any]) -> dict[str, str]:
     return cells
 
 
-def current_page() -> str:
-    """Returns the performance page with the current run between its markers."""
-    tables = render(json.loads(CURRENT.read_text()))
-    between = r"(?s)(?<=<!-- results -->\n).*(?=<!-- end of results -->)"
-    return re.sub(between, lambda _: tables, PAGE.read_text())
+def headline(results: dict[str, Any]) -> str:
+    """Returns the README's table: a few cases, each beside the best peer that reads pages."""
+    cells = []
+    for row in results["rows"]:
+        if name := _HEADLINES.get((row["workload"], row["case"], row["page_size"])):
+            peers = {
+                peer: row["times"][peer]["us"] for peer in _PAGED_PEERS if peer in row["times"]
+            }
+            peers["{} (recorded)".format(row["recorded_peer"][0])] = row["recorded_peer"][1]
+            best = min(peers, key=peers.__getitem__)
+            ours = row["times"]["ours"]["us"]
+            cells.append((name, f"{ours:.1f}", f"{peers[best]:.1f}", best))
+    headers = ("Case", "pallas_attn", "Best paged peer", "Which")
+    return tabulate(cells, headers, tablefmt="github", disable_numparse=True) + "\n"
+
+
+def current_pages() -> dict[pathlib.Path, str]:
+    """Returns each page that shows figures, with the current run between its markers."""
+    results = json.loads(CURRENT.read_text())
+    between = re.compile(r"(?s)(?<=<!-- results -->\n).*(?=<!-- end of results -->)")
+    tables = {ROOT / "docs/performance.md": render(results), ROOT / "README.md": headline(results)}
+    return {page: table.join(between.split(page.read_text())) for page, table in tables.items()}
 
 
 if __name__ == "__main__":
-    PAGE.write_text(current_page())
+    for path, text in current_pages().items():
+        path.write_text(text)

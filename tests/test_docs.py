@@ -17,7 +17,7 @@ def snippets(page):
     return re.findall(r"(?s)```python\n(.*?)```", page.read_text())
 
 
-@pytest.mark.parametrize("page", filter(snippets, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(snippets, PAGES)), ids=lambda page: page.name)
 def test_snippets_run(page):
     with warnings.catch_warnings():
         exec(compile("\n".join(snippets(page)), page.name, "exec"), {})
@@ -38,7 +38,9 @@ def test_links_lead_to_files():
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
 
 
-def test_performance_page_shows_the_current_run():
+def test_figures_are_from_the_current_run():
     from bench import report
 
-    assert report.PAGE.read_text() == report.current_page(), "Run python -m bench.report."
+    for page, text in report.current_pages().items():
+        assert "<!-- results -->" in text
+        assert page.read_text() == text, "Run python -m bench.report."
