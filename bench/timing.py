@@ -16,10 +16,10 @@ _TOLERANCE = 1e-2  # Relative L2 error of a request's output. bfloat16 rounding 
 
 @dataclasses.dataclass(frozen=True)
 class Timing:
-    """The median microseconds of a call, and of each kernel in it."""
+    """The median microseconds of a call, and of its kernels, added up by name."""
 
     us: float
-    kernels: list[tuple[str, float]]
+    kernels: dict[str, float]
 
 
 class _Rotation:
@@ -54,9 +54,10 @@ def time_on_gpu(compiled: Any, argument: Any, live_bytes: int) -> tuple[Timing, 
     def median_us(milliseconds: Any) -> float:
         return round(1e3 * float(statistics.median(milliseconds)), 2)
 
-    kernels = [
-        (launches[0][0], median_us(t for _, t in launches)) for launches in zip(*runs, strict=True)
-    ]
+    kernels: dict[str, float] = {}
+    for launches in zip(*runs, strict=True):
+        name = launches[0][0]
+        kernels[name] = round(kernels.get(name, 0) + median_us(t for _, t in launches), 2)
     return Timing(median_us(sum(t for _, t in run) for run in runs), kernels), rotation.results
 
 
@@ -67,7 +68,7 @@ def time_on_cpu(compiled: Any, argument: Any, live_bytes: int) -> tuple[Timing, 
         start = time.perf_counter()
         results.append(jax.block_until_ready(compiled(argument)))
         seconds.append(time.perf_counter() - start)
-    return Timing(round(1e6 * statistics.median(seconds), 2), []), results
+    return Timing(round(1e6 * statistics.median(seconds), 2), {}), results
 
 
 @jax.jit

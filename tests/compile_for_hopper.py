@@ -62,7 +62,9 @@ def stacked(function, args):
 
 
 CONFIGURATIONS = {
-    "bf16, D 64, every option": decode(8, 1, (64, 8), 64, 16, BF16, BF16, **extras(64)),
+    "bf16, D 64, every option, stacked": stacked(
+        *decode(8, 1, (64, 8), 64, 16, BF16, BF16, **extras(64))
+    ),
     "bf16, D 128, stacked": stacked(*decode(64, 1, (32, 8), 128, 16, BF16, BF16)),
     "fp16, D 256": decode(1, 1, (24, 4), 256, 64, FP16, FP16),
     "bf16, D 256, every option": decode(32, 2, (16, 8), 256, 16, BF16, BF16, **extras(16)),

@@ -72,4 +72,6 @@ def launch_in_place(
 
     # Without the barriers, XLA may fuse the call with a slice of an input or an update of a
     # larger array, as in a scan that stacks the result. It then ignores that the call is in place.
-    return lax.optimization_barrier(pl.run_state(update)(lax.optimization_barrier(outputs)))
+    # Each array gets its own, since XLA logs a warning for one around a call's whole result.
+    shield = functools.partial(jax.tree.map, lax.optimization_barrier)
+    return shield(pl.run_state(update)(shield(outputs)))
