@@ -42,19 +42,26 @@ def render(results: dict[str, Any]) -> str:
     return "\n\n".join(parts) + "\n"
 
 
+def _best_peer(row: dict[str, Any], names: tuple[str, ...]) -> tuple[float, str] | None:
+    """Returns the time and name of the fastest among `names` and the recorded peer."""
+    peers = [(row["times"][name]["us"], name) for name in names if name in row["times"]]
+    if row["recorded_peer"]:
+        name, us = row["recorded_peer"]
+        peers.append((us, f"{name} (recorded)"))
+    return min(peers, default=None)
+
+
 def _cells(row: dict[str, Any]) -> dict[str, str]:
     times = {name: timing["us"] for name, timing in row["times"].items()}
     cells = {"case": row["case"], "page": str(row["page_size"])}
     cells |= {name: f"{us:.1f}" for name, us in times.items()}
-    peers = [times[name] for name in _PEERS if name in times]
     if row["recorded_peer"]:
         name, us = row["recorded_peer"]
         cells["recorded peer"] = f"{us:g} {name}"
-        peers.append(us)
     if row["target_us"]:
         cells["target"] = f"{row['target_us']:g}"
-    if peers:
-        cells["speed-up"] = f"{min(peers) / times['ours']:.2f}x"
+    if best := _best_peer(row, _PEERS):
+        cells["speed-up"] = f"{best[0] / times['ours']:.2f}x"
     return cells
 
 
@@ -62,14 +69,10 @@ def headline(results: dict[str, Any]) -> str:
     """Returns the README's table: a few cases, each beside the best peer that reads pages."""
     cells = []
     for row in results["rows"]:
-        if name := _HEADLINES.get((row["workload"], row["case"], row["page_size"])):
-            peers = {
-                peer: row["times"][peer]["us"] for peer in _PAGED_PEERS if peer in row["times"]
-            }
-            peers["{} (recorded)".format(row["recorded_peer"][0])] = row["recorded_peer"][1]
-            best = min(peers, key=peers.__getitem__)
-            ours = row["times"]["ours"]["us"]
-            cells.append((name, f"{ours:.1f}", f"{peers[best]:.1f}", best))
+        name = _HEADLINES.get((row["workload"], row["case"], row["page_size"]))
+        if name and (best := _best_peer(row, _PAGED_PEERS)):
+            us, peer = best
+            cells.append((name, f"{row['times']['ours']['us']:.1f}", f"{us:.1f}", peer))
     headers = ("Case", "pallas_attn", "Best paged peer", "Which")
     return tabulate(cells, headers, tablefmt="github", disable_numparse=True) + "\n"
 
