@@ -184,7 +184,7 @@ def test_split_size_gives_the_same_bits_in_any_batch(backend):
 
 
 def test_pieces_of_no_tile_one_tile_and_more_than_the_pipeline(backend):
-    lens = [0, 64, 7 * 64, 0, 1]
+    lens = [0, 64, 3 * 64, 7 * 64, 0, 1]
     make_problem(lens, head_dim=128, page_size=64).check(backend, plan={"num_workers": 1})
 
 
