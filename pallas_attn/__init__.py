@@ -10,6 +10,7 @@ from pallas_attn.debug import check_page_table, check_slots
 from pallas_attn.decode.api import paged_decode
 from pallas_attn.decode.plan import DecodePlan, plan_decode
 from pallas_attn.merge.api import merge_states
+from pallas_attn.prefill.api import paged_prefill, prefill
 
 __version__ = "0.1.0"
 
@@ -22,6 +23,8 @@ __all__ = [
     "check_slots",
     "merge_states",
     "paged_decode",
+    "paged_prefill",
     "plan_decode",
+    "prefill",
     "token_slots",
 ]

@@ -53,10 +53,10 @@ def _array(name: str, value: Any) -> jax.Array | np.ndarray:
     return array
 
 
-def floats(name: str, value: Any) -> jax.Array:
-    """Returns `value` as a bfloat16, float16 or float32 array."""
+def floats(name: str, value: Any, *, fp8: bool = False) -> jax.Array:
+    """Returns `value` as a bfloat16, float16 or float32 array, or an FP8 one if that is allowed."""
     array = jnp.asarray(_array(name, value))
-    dtype(name, array.dtype, FLOATS)
+    dtype(name, array.dtype, (*FLOATS, FP8) if fp8 else FLOATS)
     return array
 
 

@@ -8,6 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 
 
+def ceil_div(a: int, b: int) -> int:
+    """Divides static integers, rounding up."""
+    return -(-a // b)
+
+
 def cdiv(a: jax.Array, b: jax.Array | int) -> jax.Array:
     """Divides a non-negative integer, rounding up, without `//`'s sign corrections."""
     return lax.div(a + (b - 1), b)
@@ -19,7 +24,7 @@ def within(x: jax.Array, start: jax.Array | int, stop: jax.Array | int) -> jax.A
 
 
 def visible_keys(
-    kv_len: jax.Array, q_len: int, token: jax.Array | int, window: int | None
+    kv_len: jax.Array, q_len: jax.Array | int, token: jax.Array | int, window: int | None
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the range of keys that new token number `token` sees, aligned bottom-right."""
     stop = jnp.maximum(kv_len - (q_len - 1) + token, 0)

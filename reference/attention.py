@@ -56,39 +56,43 @@ def _softmax(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return weights / total, (top + np.log(total))[..., 0]
 
 
+def attend_request(
+    q: np.ndarray,
+    positions: np.ndarray,
+    keys: Pool,
+    values: Pool,
+    pages: np.ndarray,
+    *,
+    kv_len: int,
+    kv_start: int = 0,
+    causal: bool = True,
+    window: int | None = None,
+    **options: Any,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Attends `q [T, Hq, D]`, at the given positions of one request, to keys `[kv_start, kv_len)`.
+
+    Query i of a request's `q_len` sits at `kv_len - q_len + i`. `options` go to `attention`.
+    """
+    key, query = np.arange(kv_start, kv_len), positions[:, None]
+    visible = ((key <= query) | (not causal)) & (key > query - (window or np.inf))
+    seen = visible.any(axis=0)
+    k, v = keys.tokens(pages, key[seen]), values.tokens(pages, key[seen])
+    return attention(q, k, v, visible[:, seen], **options)
+
+
 def paged_decode(
     q: np.ndarray,
     keys: Pool,
     values: Pool,
     page_table: np.ndarray,
     kv_lens: np.ndarray,
-    *,
-    window: int | None = None,
-    scale: float | None = None,
-    soft_cap: float | None = None,
-    sinks: np.ndarray | None = None,
-    rounding: DTypeLike = np.float64,
+    **options: Any,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Attends `q [B, T, Hq, D]`, each request's last T tokens, to the keys at or before them."""
-    results = []
-    for queries, pages, kv_len in zip(q, page_table, kv_lens, strict=True):
-        key = np.arange(kv_len)
-        query = np.arange(kv_len - len(queries), kv_len)[:, None]
-        visible = (key <= query) & (key > query - (window or np.inf))
-        seen = key[visible.any(axis=0)]
-        k, v = keys.tokens(pages, seen), values.tokens(pages, seen)
-        results.append(
-            attention(
-                queries,
-                k,
-                v,
-                visible[:, seen],
-                scale=scale,
-                soft_cap=soft_cap,
-                sinks=sinks,
-                rounding=rounding,
-            )
-        )
+    results = [
+        attend_request(new, np.arange(n - len(new), n), keys, values, pages, kv_len=n, **options)
+        for new, pages, n in zip(q, page_table, kv_lens, strict=True)
+    ]
     outs, lses = zip(*results, strict=True)
     return np.stack(outs), np.stack(lses)
 

@@ -1,4 +1,4 @@
-"""Decode problems built to be hostile: shuffled pages, and poison in all dead memory."""
+"""Problems built to be hostile: shuffled pages, and poison in all dead memory."""
 
 import dataclasses
 import functools
@@ -29,11 +29,7 @@ class Problem:
 
     @property
     def cache(self):
-        pools = reference.to_layout(
-            self.keys.stored, self.values.stored, self.layout, transposed_v=self.transposed_v
-        )
-        cache = pa.PagedKVCache(*pools, self.keys.scale, self.values.scale, self.layout)
-        return jax.tree.map(jnp.asarray, cache)
+        return make_cache(self.keys, self.values, self.layout, self.transposed_v)
 
     @property
     def args(self):
@@ -85,28 +81,57 @@ def make_problem(
     *,
     heads=(4, 1),
     head_dim=64,
-    value_dim=None,
     q_len=1,
-    page_size=16,
     dtype=BF16,
-    scales=None,
     layout="NHD",
     transposed_v=False,
     window=None,
-    poison=np.nan,
-    spare_columns=2,
     seed=0,
     q=None,
+    **pools,
+):
+    """Builds a problem with random data, or with the given `q`. `pools` go to `make_pools`."""
+    rng, lens = np.random.default_rng(seed), np.asarray(lens, np.int32)
+    first = first_keys(lens, q_len, window)
+    keys, values, table = make_pools(rng, first, lens, heads[1], head_dim, dtype, **pools)
+    q = make_queries(rng, (len(lens), q_len, heads[0], head_dim), dtype, q)
+    return Problem(q, keys, values, table, lens, window, layout, transposed_v)
+
+
+def make_cache(keys, values, layout="NHD", transposed_v=False):
+    pools = reference.to_layout(keys.stored, values.stored, layout, transposed_v=transposed_v)
+    return jax.tree.map(jnp.asarray, pa.PagedKVCache(*pools, keys.scale, values.scale, layout))
+
+
+def first_keys(lens, q_lens, window):
+    return np.maximum(lens - q_lens + 1 - (window or INT32_MAX // 2), 0)
+
+
+def make_queries(rng, shape, dtype, q=None):
+    return np.broadcast_to(2 * rng.standard_normal(shape) if q is None else q, shape).astype(dtype)
+
+
+def make_pools(
+    rng,
+    first,
+    lens,
+    kv_heads,
+    head_dim,
+    dtype,
+    *,
+    value_dim=None,
+    page_size=16,
+    scales=None,
+    poison=np.nan,
+    spare_columns=2,
     k=None,
     v=None,
 ):
-    """Builds a problem with random data, or with the given data.
+    """Returns keys, values and a page table in which only `[first, lens)` is alive.
 
     `scales` makes the cache FP8, and names the kind of K's and V's scale: "none", "tensor",
-    "head" or "token". `q` is an array. `k` and `v` map (rng, positions, shape) to real values.
+    "head" or "token". `k` and `v` map (rng, positions, shape) to real values.
     """
-    rng, lens = np.random.default_rng(seed), np.asarray(lens, np.int32)
-    first = np.maximum(lens - q_len + 1 - (window or INT32_MAX // 2), 0)
     live = [np.arange(start, stop) for start, stop in zip(first, lens, strict=True)]
     columns = [np.unique(positions // page_size) for positions in live]
 
@@ -121,22 +146,20 @@ def make_problem(
     pages = table[np.repeat(np.arange(len(lens)), list(map(len, live))), positions // page_size]
 
     def pool(make, dim, kind, gain):
-        shape = (len(positions), heads[1], dim)
+        shape = (len(positions), kv_heads, dim)
         real = np.broadcast_to((make or _normal)(rng, positions, shape), shape)
         scale = _scale(kind, real, gain, rng)
-        stored = np.empty((num_pages, page_size, heads[1], dim), FP8 if kind else dtype)
+        stored = np.empty((num_pages, page_size, kv_heads, dim), FP8 if kind else dtype)
         stored[:] = np.float32(poison).astype(stored.dtype)
         stored[pages, positions % page_size] = real if scale is None else real / scale[..., None]
         if kind == "token":
-            per_token, scale = scale, np.full((num_pages, heads[1], page_size), poison, np.float32)
+            per_token, scale = scale, np.full((num_pages, kv_heads, page_size), poison, np.float32)
             scale[pages, :, positions % page_size] = per_token
         return Pool(stored, scale)
 
     k_kind, v_kind = (scales, scales) if not isinstance(scales, tuple) else scales
     keys, values = pool(k, head_dim, k_kind, 0.25), pool(v, value_dim or head_dim, v_kind, 0.5)
-    shape = (len(lens), q_len, heads[0], head_dim)
-    q = np.broadcast_to(2 * rng.standard_normal(shape) if q is None else q, shape).astype(dtype)
-    return Problem(q, keys, values, table, lens, window, layout, transposed_v)
+    return keys, values, table
 
 
 def _normal(rng, positions, shape):

@@ -1,31 +1,23 @@
 """`paged_decode`: checks a call and hands it to a back end."""
 
-from typing import Literal, TypedDict, Unpack, overload
+from typing import Literal, Unpack, overload
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
-from pallas_attn import backends, boundary, checks
+from pallas_attn import backends, boundary, call, checks
 from pallas_attn.backends import Backend
-from pallas_attn.cache import PagedKVCache, check_layer, describe
+from pallas_attn.cache import PagedKVCache, describe
 from pallas_attn.decode import tiling, xla
-from pallas_attn.decode.call import Operands, Options
-from pallas_attn.decode.plan import DecodePlan, check_groups, open_plan
+from pallas_attn.decode.plan import DecodePlan, open_plan
 from pallas_attn.decode.schedule import Batch, Schedule, Tables
-from pallas_attn.layouts import CacheSpec
 
 
-class _Keywords(TypedDict, total=False):
-    window: int | None
+class _Keywords(call.Keywords, total=False):
     num_splits: int | None
     split_size: int | None
     max_kv_len: int | None
-    scale: ArrayLike | None
-    soft_cap: float | None
-    sinks: ArrayLike | None
-    backend: Backend | None
     layer: ArrayLike | None
 
 
@@ -112,19 +104,28 @@ def paged_decode(
     checks.shape("q", q, *forms, why="the last axis is the cache's head size")
     rows = q.shape[:-1]
     size, q_len, num_q_heads = rows if q.ndim == 4 else (rows[0], 1, rows[1])
-    check_groups("The number of heads in q", num_q_heads, spec)
-    table = checks.integers("page_table", page_table)
-    checks.shape("page_table", table, (size, "max_pages"), why="one row for each request in q")
-    if not table.shape[1]:
-        raise ValueError("page_table must have at least one column. Pad it with -1.")
-    window = checks.optional_count("window", window)
+    call.check_groups("The number of heads in q", num_q_heads, spec)
+    table = call.check_table(page_table, size, why="one row for each request in q")
+    q = q.reshape(size, q_len, num_q_heads, spec.head_dim)
+    options, operands = call.check_call(
+        spec,
+        q,
+        cache,
+        table,
+        window=window,
+        scale=scale,
+        soft_cap=soft_cap,
+        sinks=sinks,
+        return_lse=return_lse,
+        layer=layer,
+    )
     num_splits = checks.optional_count("num_splits", num_splits)
     split_size = checks.optional_count("split_size", split_size)
     max_kv_len = checks.optional_count("max_kv_len", max_kv_len)
 
     schedule: Schedule | None = None
     if isinstance(kv_lens_or_plan, DecodePlan):
-        schedule, tables = open_plan(kv_lens_or_plan, spec, num_q_heads, q_len, window)
+        schedule, tables = open_plan(kv_lens_or_plan, spec, num_q_heads, q_len, options.window)
     else:
         tables = Tables(checks.integers("kv_lens", kv_lens_or_plan))
     checks.shape("kv_lens", tables.kv_lens, (size,), why="one for each request in q")
@@ -132,56 +133,24 @@ def paged_decode(
     if len(given := [name for name, value in splitters.items() if value is not None]) > 1:
         raise ValueError(f"{' and '.join(given)} each decide how to split. Pass only one.")
 
-    traced_scale = None
-    if isinstance(scale, jax.Array | np.ndarray):
-        scale, traced_scale = 1.0, checks.float32("scale", scale)
-        checks.shape("scale", traced_scale, ())
-    if sinks is not None:
-        sinks = checks.float32("sinks", sinks)
-        checks.shape("sinks", sinks, (num_q_heads,), why="one for each query head")
-    options = Options(
-        spec=spec,
-        target=backends.current_target(),
-        window=window,
-        scale=spec.head_dim**-0.5 if scale is None else checks.number("scale", scale),
-        soft_cap=None if soft_cap is None else checks.number("soft_cap", soft_cap, positive=True),
-        return_lse=bool(return_lse),
-        split_size=split_size,
-    )
-    q = q.reshape(size, q_len, num_q_heads, spec.head_dim)
-    operands = Operands(q, cache, table, check_layer(spec, layer), traced_scale, sinks)
     capacity = table.shape[1] * spec.page_size
-    unfit = mosaic_unfit(spec, q, capacity)
+    unfit = call.mosaic_unfit(spec, operands) or _too_large(size, q_len, capacity)
     chosen = backends.choose("paged_decode", backend, options.target, unfit)
 
     if not q.size:
         out, lse = jnp.zeros((*rows, spec.value_dim), q.dtype), jnp.zeros(rows, jnp.float32)
     elif chosen == "xla":
-        out, lse = boundary.call(xla.decode, options, operands, tables.kv_lens)
+        out, lse = boundary.call(xla.decode, (options, split_size), operands, tables.kv_lens)
     else:
         from pallas_attn.decode import mosaic
 
-        schedule = schedule or _schedule(options, q, capacity, num_splits, max_kv_len)
+        schedule = schedule or _schedule(options, q, capacity, num_splits, split_size, max_kv_len)
         out, lse = boundary.call(mosaic.decode, (options, schedule), operands, tables)
     out = out.reshape(*rows, spec.value_dim)
     return (out, lse.reshape(rows)) if return_lse else out
 
 
-def mosaic_unfit(spec: CacheSpec, q: jax.Array, capacity: int) -> str | None:
-    """Says why the Mosaic kernel cannot take these shapes, or returns None."""
-    size, q_len = q.shape[:2]
-    if q.dtype == jnp.float32:
-        return "it needs bfloat16 or float16 queries, and q is float32"
-    if spec.dtype not in (q.dtype, checks.FP8):
-        return f"it needs the cache in q's dtype ({q.dtype.name}) or FP8, not {spec.dtype.name}"
-    if spec.layout == "vectorized":
-        return 'it does not read the "vectorized" layout'
-    if spec.head_dim not in (64, 128, 256):
-        return f"it needs head_dim 64, 128 or 256, not {spec.head_dim}"
-    if spec.value_dim != spec.head_dim:
-        return f"it needs one head_dim for K and V, not {spec.head_dim} and {spec.value_dim}"
-    if spec.page_size % 16:
-        return f"it needs a page_size that is a multiple of 16, not {spec.page_size}"
+def _too_large(size: int, q_len: int, capacity: int) -> str | None:
     if q_len > 8:
         return f"it takes at most 8 query tokens per request, not {q_len}"
     if capacity > 2**29 or size * capacity > 2**35:
@@ -190,7 +159,12 @@ def mosaic_unfit(spec: CacheSpec, q: jax.Array, capacity: int) -> str | None:
 
 
 def _schedule(
-    options: Options, q: jax.Array, capacity: int, num_splits: int | None, max_kv_len: int | None
+    options: call.Options,
+    q: jax.Array,
+    capacity: int,
+    num_splits: int | None,
+    split_size: int | None,
+    max_kv_len: int | None,
 ) -> Schedule:
     size, q_len, num_q_heads, head_dim = q.shape
     batch = Batch(size, q_len, options.window, tiling.block_kv(options.spec))
@@ -198,6 +172,6 @@ def _schedule(
     slot_bytes = q_len * num_q_heads * (head_dim + 2) * 4
     if num_splits is not None:
         return tiling.with_num_splits(batch, workers, capacity, num_splits, slot_bytes)
-    if options.split_size is not None:
-        return tiling.with_split_size(batch, workers, capacity, options.split_size, slot_bytes)
+    if split_size is not None:
+        return tiling.with_split_size(batch, workers, capacity, split_size, slot_bytes)
     return tiling.automatic(batch, workers, capacity, max_kv_len)

@@ -18,23 +18,25 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_attn import checks, masks, softmax
+from pallas_attn import checks, masks
 from pallas_attn.decode import tiling
-from pallas_attn.decode.call import Operands, Options, Results
+from pallas_attn.call import Operands, Options, Results
 from pallas_attn.decode.mosaic_merge import merge_pieces
 from pallas_attn.decode.schedule import Balanced, Piece, Schedule, Tables
 from pallas_attn.decode.tiling import BLOCK_Q
-from pallas_attn.hopper import pages, registers
+from pallas_attn.hopper import finish, pages, registers
 from pallas_attn.hopper.attend import Attender, stage_queries
-from pallas_attn.hopper.launch import ROLE, launch
+from pallas_attn.hopper.launch import launch, run_roles
 from pallas_attn.hopper.pages import PageStream, Tile
 from pallas_attn.hopper.ring import swizzled
-from pallas_attn.hopper.rows import gather_rows, scatter_rows
+from pallas_attn.hopper.rows import gather_rows
 from pallas_attn.softmax import State
 
 Carry = TypeVar("Carry")
+
+# Two tiles each of K and V keep memory busy. With more in flight, reads get slower.
+_DEPTH = 2
 
 
 def decode(
@@ -55,35 +57,27 @@ def _attend(options: Options, schedule: Schedule, operands: Operands, tables: Ta
     size, q_len, num_q_heads, head_dim = q.shape
     rows, quantized = q_len * num_q_heads, spec.dtype == checks.FP8
 
-    def float32(*shape: int) -> Any:
-        return jax.ShapeDtypeStruct(shape, jnp.float32)
-
     def paged_decode(inputs: tuple[Operands, Tables], results: Results, scratch: Any) -> None:
         (refs, tables), (q_smem, buffers) = inputs, scratch
         layer = tuple(ref[()] for ref in refs.layer)
         head = lax.axis_index("head")
         stream = PageStream(spec, refs.cache, refs.page_table, layer, head, buffers)
         block = _Block(options, schedule, refs, tables, results, stream, q_smem, num_q_heads)
-        roles = [(block.attender, 256), (block.loader, 80), (block.widener, 168)]
-        lax.switch(
-            lax.axis_index(ROLE),
-            [_with_registers(*role) for role in roles] if quantized else [r for r, _ in roles[:2]],
-        )
+        if quantized:
+            run_roles([block.attender, block.loader, block.widener], registers=(256, 80, 168))
+        else:
+            run_roles([block.attender, block.loader], registers=None)
 
-    slots = (schedule.num_slots, rows)
-    partials = State(float32(*slots, head_dim), float32(*slots), float32(*slots))
+    q = q.reshape(size, rows, head_dim)
+    partial_rows = (schedule.num_slots, rows) if schedule.max_pieces > 1 else None
     block_kv = min(schedule.batch.block_kv, tiling.block_kv(spec))  # A plan may be another cache's.
     return launch(
         paged_decode,
-        (operands._replace(q=q.reshape(size, rows, head_dim)), tables),
-        outputs=Results(
-            jax.ShapeDtypeStruct((size, rows, head_dim), q.dtype),
-            float32(size, rows) if options.return_lse else None,
-            partials if schedule.max_pieces > 1 else None,
-        ),
+        (operands._replace(q=q), tables),
+        outputs=Results.declare(options, q, partial_rows),
         scratch=(
             swizzled((BLOCK_Q, head_dim), jnp.float16 if quantized else q.dtype),
-            pages.declare(spec, operands.cache, block_kv),
+            pages.declare(spec, operands.cache, block_kv, depth=_DEPTH),
         ),
         grid={
             "worker": schedule.num_workers,
@@ -93,17 +87,6 @@ def _attend(options: Options, schedule: Schedule, operands: Operands, tables: Ta
         num_roles=3 if quantized else 2,
         target=options.target,
     )
-
-
-def _with_registers(role: Callable[[], None], count: int) -> Callable[[], None]:
-    """Three warpgroups start with 168 registers each, and the attender needs the loader's."""
-
-    def run() -> None:
-        if count != 168:
-            plgpu.set_max_registers(count, action="increase" if count > 168 else "decrease")
-        role()
-
-    return run
 
 
 @dataclasses.dataclass(frozen=True)
@@ -164,40 +147,29 @@ class _Block:
                 shared=(visible(q_len - 1)[0], visible(0)[1]),
             )
             running = self._for_each_tile(piece, step, attender.add_tile, attender.start())
-            state = attender.settle(running)
             num_tiles = self._tiles(piece)[1]
             lost = lax.cond(
                 num_tiles > 0, lambda: self.stream.was_lost(step + num_tiles - 1), lambda: False
             )
             lost |= piece.kv_len > self._capacity
-            state = state._replace(row_sum=jnp.where(lost, jnp.nan, state.row_sum))
-            self._store(piece, state, rows)
+            self._store(piece, attender.settle(running, lost), rows)
 
         self._for_each_piece(attend)
 
     def _store(self, piece: Piece, state: State, rows: jax.Array) -> None:
-        out_gmem, lse_gmem, partials_gmem = self.results
-        interpret = self.options.target.interpret
+        (*finished, partials), interpret = self.results, self.options.target.interpret
 
-        def store_result() -> None:
-            sinks = self.refs.sinks
-            if sinks is not None:
-                heads = lax.rem(jnp.maximum(rows, 0), self.num_q_heads)
-                sinks = gather_rows(sinks, heads, interpret=interpret)
-            out, lse = softmax.finish(state, sinks)
-            for ref, value in ((out_gmem, out), (lse_gmem, lse)):
-                if ref is not None:
-                    value = value.astype(ref.dtype)
-                    scatter_rows(ref.at[piece.request], rows, value, interpret=interpret)
+        def whole() -> None:
+            out, lse = (None if ref is None else ref.at[piece.request] for ref in finished)
+            finish.store_result(out, lse, rows, state, self.refs.sinks, interpret=interpret)
 
-        def store_partial() -> None:
-            for ref, value in zip(partials_gmem or (), state, strict=True):
-                scatter_rows(ref.at[piece.slot], rows, value, interpret=interpret)
-
-        if partials_gmem is None:
-            store_result()
-        else:
-            lax.cond(piece.slot < 0, store_result, store_partial)
+        if partials is None:
+            return whole()
+        lax.cond(
+            piece.slot < 0,
+            whole,
+            lambda: finish.store_partial(partials, piece.slot, rows, state, interpret=interpret),
+        )
 
     @property
     def _capacity(self) -> int:

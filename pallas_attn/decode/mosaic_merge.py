@@ -11,8 +11,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_attn import softmax
-from pallas_attn.decode.call import Options, Results
-from pallas_attn.decode.schedule import Schedule, Tables
+from pallas_attn.call import Options, Results
+from pallas_attn.decode.schedule import Schedule, Static, Tables
 from pallas_attn.hopper.launch import launch_in_place
 from pallas_attn.hopper.versions import store_small
 from pallas_attn.merge.mosaic import MAX_BATCH, RowBlock, declare_warp_states, fold_by_warps
@@ -31,7 +31,7 @@ def merge_pieces(
     _, rows, head_dim = results.out.shape
     one_row = RowBlock(1, head_dim)
     block = RowBlock.fit(schedule.num_merge_jobs * rows, num_q_heads, head_dim, options.target)
-    if options.split_size is not None:
+    if isinstance(schedule, Static) and schedule.split_size is not None:
         block = one_row  # The order of the sums must not depend on the batch.
     blocks_per_job = rows // block.rows
 

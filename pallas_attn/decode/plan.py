@@ -7,6 +7,7 @@ from jax.typing import ArrayLike
 
 from pallas_attn import backends, boundary, checks
 from pallas_attn.cache import PagedKVCache, describe
+from pallas_attn.call import check_groups
 from pallas_attn.decode import tiling
 from pallas_attn.decode.schedule import Balanced, Batch, Tables
 from pallas_attn.layouts import CacheSpec
@@ -76,15 +77,6 @@ def plan_decode(
     )
     tables = boundary.call(Balanced.tabulate, schedule, lens)
     return DecodePlan(tables, schedule, (num_q_heads, spec.num_kv_heads))
-
-
-def check_groups(name: str, num_q_heads: int, spec: CacheSpec) -> None:
-    """Requires a whole number of query heads for each KV head."""
-    if not num_q_heads or num_q_heads % spec.num_kv_heads:
-        raise ValueError(
-            f"{name} must be a multiple of the cache's {spec.num_kv_heads} KV heads, got "
-            f"{num_q_heads}. Check that the cache's layout is really {spec.layout!r}."
-        )
 
 
 def open_plan(

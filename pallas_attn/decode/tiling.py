@@ -6,6 +6,7 @@ from pallas_attn import masks
 from pallas_attn.backends import Target
 from pallas_attn.decode.schedule import SURCHARGE, Balanced, Batch, Schedule, Static
 from pallas_attn.layouts import CacheSpec
+from pallas_attn.masks import ceil_div
 
 BLOCK_Q = 64  # WGMMA fixes the rows of a matmul at 64.
 _SHORT_TILE = 64
@@ -13,11 +14,6 @@ _SHORT_TILE = 64
 # One block gets through this many tiles in the time that a merge launch takes.
 _TILES_PER_MERGE = 2
 _MAX_SCRATCH_BYTES = 2**30
-
-
-def ceil_div(a: int, b: int) -> int:
-    """Divides static integers, rounding up."""
-    return -(-a // b)
 
 
 def block_kv(spec: CacheSpec) -> int:

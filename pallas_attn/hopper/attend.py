@@ -1,6 +1,7 @@
 """The online softmax over tiles: two WGMMAs, and what happens between them."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,13 +12,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn import softmax
 from pallas_attn.hopper.pages import PageStream, Tile
-from pallas_attn.hopper.registers import COLUMNS, WGMMA, empty_state, iota
-from pallas_attn.masks import within
+from pallas_attn.hopper.registers import COLUMNS, WGMMA, WIDE, empty_state, iota
 from pallas_attn.softmax import LOG2E, State, per_row
 
 # float16 loses precision below 2^-14 and has room up to 2^15. So weights, which are at most 1,
 # are multiplied by 2^14 first, and so are queries, once each row's largest is near 1.
 _FLOAT16_BOOST = 14
+
+# Beyond this, rounding can leave the largest fused exponent more than 1 away from its aim.
+FUSED_LIMIT = 2.0**21
 
 _CHUNK = 64  # The fewest keys that a WGMMA takes from a swizzled tile.
 
@@ -30,6 +33,14 @@ class Running(NamedTuple):
 
     state: State
     residue: jax.Array  # What rounding took from `row_sum`. A thousand tiles would add it up.
+
+    def with_acc(self, acc: Any) -> "Running":
+        """Returns this state with another `acc`."""
+        return self._replace(state=self.state._replace(acc=acc))
+
+    def rescaled(self, factor: jax.Array) -> "Running":
+        """Returns this state with each row of `acc` multiplied by a factor."""
+        return self.with_acc(_times(self.state.acc, factor))
 
 
 def stage_queries(q: jax.Array, q_smem: Any) -> jax.Array | float:
@@ -48,11 +59,16 @@ def stage_queries(q: jax.Array, q_smem: Any) -> jax.Array | float:
         exponent = jnp.maximum(exponent - _FLOAT16_BOOST, 1)
         factor = lax.bitcast_convert_type(exponent << 23, jnp.float32)
         inverse = lax.bitcast_convert_type((254 - exponent) << 23, jnp.float32)
-        q *= per_row(inverse.astype(q.dtype), q)
+        q *= plgpu.layout_cast(per_row(inverse.astype(q.dtype), q), WIDE)
     plgpu.commit_smem()  # Every warp has finished with the last queries.
     q_smem[...] = q.astype(q_smem.dtype)
     plgpu.commit_smem()
     return factor
+
+
+def _times(x: jax.Array, factor: Any) -> jax.Array:
+    """Multiplies by one factor, or by one for each row."""
+    return x * (per_row(factor, x) if jnp.ndim(factor) else factor)
 
 
 def _per_key(ref: Any, like: jax.Array) -> jax.Array:
@@ -69,20 +85,27 @@ class Attender:
       q_smem: The queries.
       scale: What turns scores into logits, apart from per-token scales. One, or one per row.
       soft_cap: The cap on logits, if any.
-      visible: The range of keys that each row sees.
+      visible: The range of keys that each row sees. Its start is None if it is always 0.
       shared: A range of keys that all rows see. Tiles within it need no mask.
+      fused: Whether one multiply-add takes a score to its exponent, in place of three operations.
+        It needs a positive scale, no cap and no per-token scales, and logits within `FUSED_LIMIT`.
     """
 
     stream: PageStream
     q_smem: Any
     scale: Any
     soft_cap: float | None
-    visible: tuple[jax.Array, jax.Array]
+    visible: tuple[jax.Array | None, jax.Array]
     shared: tuple[jax.Array, jax.Array]
+    fused: bool = False
 
     @property
     def _boost(self) -> int:
         return _FLOAT16_BOOST if self.q_smem.dtype == jnp.float16 else 0
+
+    @property
+    def _scores_type(self) -> Any:
+        return plgpu.ACC((self.q_smem.shape[0], self.stream.block_kv), jnp.float32)
 
     def start(self) -> Running:
         """Returns the running state of no keys."""
@@ -90,42 +113,32 @@ class Attender:
         return Running(state, state.row_sum)
 
     def add_tile(self, tile: Tile, running: Running) -> Running:
-        """Adds a tile's keys to a running state."""
-        logits = self._logits(tile)
-        row_max = jnp.maximum(running.state.row_max, logits.max(axis=1))
+        """Adds a tile's keys to a running state, one step after another."""
+        logits = self.logits(tile, self.scores(tile))
+        row_max = self.row_max(logits, running)
         v_smem = self.stream.take_values(tile)
-        weights, (state, residue) = self._weigh(tile, logits, row_max, running)
+        weights, rescale, running = self.weigh(tile, logits, row_max, running)
+        return self.add_values(tile, v_smem, self.rounded(weights), running.rescaled(rescale))
 
-        # With no wait between the exponentials and these WGMMAs, ptxas overlaps one chunk's
-        # WGMMA with the next one's exponentials.
-        def pv(acc_ref: Any) -> None:
-            for first in range(0, self.stream.block_kv, _CHUNK):
-                keys = slice(first, first + _CHUNK)
-                plgpu.wgmma(acc_ref, weights[:, keys], v_smem.at[keys])
-
-        acc = pl.run_state(pv)(plgpu.ACC.init(state.acc))
-        self.stream.operands["v"].free(tile.step)
-        return Running(state._replace(acc=acc), residue)
-
-    def settle(self, running: Running) -> State:
-        """Turns a running state into a true one, by applying the factors held back."""
-        state, unboost = running.state, 2.0**-self._boost
-        acc = state.acc * (self.stream.head_scale("v") * unboost)
-        return State(acc, state.row_max, state.row_sum * unboost)
-
-    def _logits(self, tile: Tile) -> jax.Array:
-        keys, scales = self.stream.operands["k"], self.stream.token_scales(tile)
+    def scores(self, tile: Tile, before: Callable[[], None] = lambda: None, meanwhile: Callable[[], int] = lambda: 0) -> jax.Array:
+        """Returns a tile's scores. `meanwhile` starts other WGMMAs, and says how many."""
+        keys = self.stream.operands["k"]
         k_smem = keys.take(tile.step)
+        before()
 
         def qk(scores_ref: Any) -> jax.Array:
             plgpu.wgmma(scores_ref, self.q_smem, k_smem.transpose((1, 0)))
-            return scores_ref[...]
+            return plgpu.wgmma_accumulator_load(scores_ref, wait_n=meanwhile())
 
-        shape = (self.q_smem.shape[0], self.stream.block_kv)
-        scores = pl.run_scoped(qk, plgpu.ACC(shape, jnp.float32))
+        scores = pl.run_scoped(qk, self._scores_type)
         keys.free(tile.step)
+        return scores
 
-        logits = scores * (per_row(self.scale, scores) if jnp.ndim(self.scale) else self.scale)
+    def logits(self, tile: Tile, scores: jax.Array) -> jax.Array:
+        """Returns a tile's masked logits. If `fused`, they still lack the scale."""
+        if self.fused:
+            return self._mask(tile, scores)
+        logits, scales = _times(scores, self.scale), self.stream.token_scales(tile)
         if scales.k is not None:
             logits *= _per_key(scales.k, logits)
         logits = self._cap(logits)
@@ -135,18 +148,61 @@ class Attender:
             logits += _per_key(scales.log_v, logits)
         return self._mask(tile, logits)
 
-    def _weigh(
+    def row_max(self, logits: jax.Array, running: Running) -> jax.Array:
+        """Returns each row's largest logit so far."""
+        largest = logits.max(axis=1)
+        return jnp.maximum(running.state.row_max, largest * self.scale if self.fused else largest)
+
+    def weigh(
         self, tile: Tile, logits: jax.Array, row_max: jax.Array, running: Running
-    ) -> tuple[jax.Array, Running]:
-        """Returns a tile's weights, and the state rescaled to the new maximum."""
+    ) -> tuple[jax.Array, jax.Array, Running]:
+        """Returns a tile's weights, the factor that `acc` still needs, and the new state."""
         state, inverse_v = running.state, self.stream.token_scales(tile).inverse_v
-        exponents = (logits - per_row(row_max, logits)) * LOG2E
-        weights = jnp.exp2(exponents + self._boost if self._boost else exponents)
+        if self.fused:
+            shift = self._shift(row_max)
+            weights = jnp.exp2(_times(logits, self.scale * LOG2E) - per_row(shift, logits))
+            rescale = jnp.exp2(self._shift(state.row_max) - shift)
+        else:
+            exponents = (logits - per_row(row_max, logits)) * LOG2E
+            weights = jnp.exp2(exponents + self._boost if self._boost else exponents)
+            rescale = softmax.exp(state.row_max - row_max)
         unscaled = weights if inverse_v is None else weights * _per_key(inverse_v, weights)
-        rescale = softmax.exp(state.row_max - row_max)
         before, added = state.row_sum * rescale, running.residue * rescale + unscaled.sum(axis=1)
-        state = State(state.acc * per_row(rescale, state.acc), row_max, before + added)
-        return weights.astype(self.q_smem.dtype), Running(state, added - (state.row_sum - before))
+        state = State(state.acc, row_max, before + added)
+        return weights, rescale, Running(state, added - (state.row_sum - before))
+
+    def _shift(self, row_max: jax.Array) -> jax.Array:
+        """Returns what is taken off fused exponents. The maximum makes it round one way always."""
+        return jnp.maximum(row_max * LOG2E - self._boost, softmax.NO_LOGIT)
+
+    def rounded(self, weights: jax.Array) -> jax.Array:
+        """Returns weights as WGMMA takes them."""
+        return weights.astype(self.q_smem.dtype)
+
+    def add_values(self, tile: Tile, v_smem: Any, weights: jax.Array, running: Running) -> Running:
+        """Adds a tile's weighted values to `acc`."""
+
+        # With no wait between the exponentials and these WGMMAs, ptxas overlaps one chunk's
+        # WGMMA with the next one's exponentials.
+        def pv(acc_ref: Any) -> None:
+            for first in range(0, self.stream.block_kv, _CHUNK):
+                keys = slice(first, first + _CHUNK)
+                plgpu.wgmma(acc_ref, weights[:, keys], v_smem.at[keys])
+
+        acc = pl.run_state(pv)(plgpu.ACC.init(running.state.acc))
+        self.stream.operands["v"].free(tile.step)
+        return running.with_acc(acc)
+
+    def settle(self, running: Running, lost: jax.Array) -> State:
+        """Turns a running state into a true one, or into NaN if its keys were `lost`."""
+        acc, row_max, row_sum = running.state
+        excess: Any = 2.0**-self._boost
+        if self.fused:
+            empty = row_max == softmax.NO_LOGIT
+            excess = jnp.where(empty, 0.0, jnp.exp2(self._shift(row_max) - row_max * LOG2E))
+            excess = jnp.where(empty | (jnp.abs(row_max) < FUSED_LIMIT), excess, jnp.nan)
+        acc = _times(acc, self.stream.head_scale("v") * excess)
+        return State(acc, row_max, jnp.where(lost, jnp.nan, row_sum * excess))
 
     def _cap(self, logits: jax.Array) -> jax.Array:
         """`softmax.cap_logits` without the hardware's tanh, which has only 11 good bits."""
@@ -163,8 +219,14 @@ class Attender:
 
     def _mask(self, tile: Tile, logits: jax.Array) -> jax.Array:
         def masked() -> jax.Array:
-            start, stop = (per_row(edge, logits) for edge in self.visible)
-            keys = tile.origin + iota(logits.shape, 1, WGMMA)
-            return jnp.where(within(keys, start, stop), logits, -jnp.inf)
+            # Bits 1 and 2 of a column are the lane's. With those moved over to the edges, each
+            # comparison is with a constant and needs no register.
+            columns = iota(logits.shape, 1, WGMMA)
+            start, stop = (
+                None if edge is None else per_row(edge - tile.origin, logits) - (columns & 6)
+                for edge in self.visible
+            )
+            seen = (columns & ~6) < stop
+            return jnp.where(seen if start is None else seen & (columns & ~6 >= start), logits, -jnp.inf)
 
         return lax.cond(self.stream.reaches_outside(tile, *self.shared), masked, lambda: logits)

@@ -1,7 +1,7 @@
 """Launching a kernel on pytrees."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -56,6 +56,24 @@ def launch(
         interpret=plgpu.InterpretGPUParams(detect_races=True) if target.interpret else None,
     )(*input_leaves)
     return jax.tree.unflatten(output_tree, results)
+
+
+def run_roles(roles: Sequence[Callable[[], None]], registers: Sequence[int] | None) -> None:
+    """Gives each warpgroup its role. `registers` deals a core's 512 per thread out among them.
+
+    Roles are counted from the last warpgroup back, so the first role gets all that are left.
+    """
+    spare = lax.axis_size(ROLE) - len(roles)
+    at_first = 512 // lax.axis_size(ROLE) // 8 * 8
+
+    def with_registers(role: Callable[[], None], count: int) -> None:
+        if count != at_first:
+            plgpu.set_max_registers(count, action="increase" if count > at_first else "decrease")
+        role()
+
+    if registers is not None:
+        roles = [functools.partial(with_registers, *x) for x in zip(roles, registers, strict=True)]
+    lax.switch(lax.axis_index(ROLE) - spare, roles)
 
 
 def launch_in_place(

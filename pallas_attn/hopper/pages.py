@@ -1,4 +1,4 @@
-"""Streaming tiles of keys and values from a paged cache to the warpgroup that attends.
+"""Streaming tiles of keys and values from a paged cache to the warpgroups that attend.
 
     16-bit cache:  loader --k, v--> attender
     FP8 cache:     loader --k, v--> widener --wide_k, wide_v--> attender
@@ -9,6 +9,7 @@ hardware has. Scales stay off the tiles, and are applied to scores and weights.
 """
 
 import dataclasses
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -21,16 +22,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_attn import checks
 from pallas_attn.cache import MIN_SCALE, PagedKVCache, pool_of, scale_of
 from pallas_attn.hopper import registers
-from pallas_attn.hopper.ring import Ring
+from pallas_attn.hopper.ring import Ring, swizzled
 from pallas_attn.hopper.versions import store_small
 from pallas_attn.layouts import CacheSpec, Side
 from pallas_attn.masks import within
 
 SIDES: tuple[Side, Side] = ("k", "v")
 _MIN_COPY = 32  # Scales per TMA copy: Pallas needs a multiple of 128 bytes.
-
-# Two tiles each of K and V keep memory busy. With more in flight, reads get slower.
-_DEPTH = 2
 
 
 class Tile(NamedTuple):
@@ -56,25 +54,30 @@ class Buffers(NamedTuple):
     loaded: dict[Side, Ring]
     widened: dict[Side, Ring] | None
     raw_scales: dict[Side, Any]  # [depth, copies, tokens]. They travel with the K tile.
-    scales: TokenScales  # [2, block_kv]: the widener runs a tile ahead of the softmax.
+    scales: TokenScales  # One slot more than `widened`: the softmax reads them after K is freed.
     lost: Any  # For recent steps, whether a page was missing.
 
 
-def declare(spec: CacheSpec, cache: PagedKVCache, block_kv: int) -> Buffers:
-    """Declares a stream's buffers: at most 128 KiB of tiles, and a few more for scales."""
+def declare(
+    spec: CacheSpec, cache: PagedKVCache, block_kv: int, *, depth: int, attenders: int = 1
+) -> Buffers:
+    """Declares a stream's buffers, with room for `depth` tiles each of K and V on their way."""
     shape, quantized = (block_kv, spec.head_dim), spec.dtype == checks.FP8
     copy_size = math.gcd(spec.page_size, block_kv)
     copies = block_kv // copy_size
     scaled = [side for side in SIDES if spec.per_token(scale_of(cache, side))]
     scale_shape = (copies, max(copy_size, _MIN_COPY))
     arrivals = {"k": copies * (1 + len(scaled)), "v": copies}
-    row = plgpu.SMEM((2, block_kv), jnp.float32)
+    tiles, consumers = swizzled((depth, *shape), spec.dtype), 1 if quantized else attenders
+    wide_depth = min(attenders, 2)  # Attenders are not in step with each other.
+    wide_ring = Ring.declare(swizzled((wide_depth, *shape), jnp.float16), consumers=attenders)
+    row = plgpu.SMEM((wide_depth + 1, block_kv), jnp.float32)
     return Buffers(
-        loaded={s: Ring.declare(_DEPTH, shape, spec.dtype, arrivals=arrivals[s]) for s in SIDES},
-        widened={s: Ring.declare(1, shape, jnp.float16) for s in SIDES} if quantized else None,
-        raw_scales={side: plgpu.SMEM((_DEPTH, *scale_shape), jnp.float32) for side in scaled},
+        loaded={s: Ring.declare(tiles, arrivals=arrivals[s], consumers=consumers) for s in SIDES},
+        widened=dict.fromkeys(SIDES, wide_ring) if quantized else None,
+        raw_scales={side: plgpu.SMEM((depth, *scale_shape), jnp.float32) for side in scaled},
         scales=TokenScales(*(row if side in scaled else None for side in "kvv")),
-        lost=plgpu.SMEM((2 * _DEPTH + 4,), jnp.int32),
+        lost=plgpu.SMEM((2 * depth + 4,), jnp.int32),
     )
 
 
@@ -111,9 +114,40 @@ class PageStream:
     def _lost_slot(self, step: jax.Array) -> jax.Array:
         return lax.rem(step, self.buffers.lost.shape[0])
 
-    def load(self, request: jax.Array, tile: Tile, lost: jax.Array) -> jax.Array:
-        """Loader: starts a tile's copies. Returns `lost`, or 1 if it needed a bad page."""
-        spec, size, layer = self.spec, self._copy_size, self._layer_index
+    def _scale_slot(self, step: jax.Array) -> jax.Array:
+        return lax.rem(step, self.operands["k"].depth + 1)
+
+    def load(
+        self, request: jax.Array, tile: Tile, lost: jax.Array, *, clear: bool = False
+    ) -> jax.Array:
+        """Loader: starts a tile's copies. Returns `lost`, or 1 if it needed a bad page.
+
+        With `clear`, it also clears dead values, which attenders that share a tile cannot.
+        """
+        sources, lost = self._find(request, tile, lost)
+        for side, ring in self.buffers.loaded.items():
+            tile_smem, filled = ring.reserve(tile.step)
+            if side == "k":
+                self.buffers.lost[self._lost_slot(tile.step)] = lost
+            if side == "k" or not clear or self.buffers.widened:
+                self._copy(side, sources, ring.slot(tile.step), filled)
+                continue
+            slot, dirty = ring.slot(tile.step), self.reaches_outside(tile, tile.start, tile.stop)
+            self._copy(side, sources, slot, ring.filled.at[jnp.where(dirty, ring.depth, slot)])
+            pl.when(dirty)(functools.partial(self._clear_and_hand_on, tile, tile_smem, filled))
+        return lost
+
+    def _clear_and_hand_on(self, tile: Tile, v_smem: Any, filled: Any) -> None:
+        ring = self.buffers.loaded["v"]
+        plgpu.barrier_wait(ring.filled.at[ring.depth])
+        self._clear_dead_values(tile, v_smem)
+        plgpu.commit_smem()
+        for _ in range(self.block_kv // self._copy_size):
+            plgpu.barrier_arrive(filled)
+
+    def _find(self, request: jax.Array, tile: Tile, lost: jax.Array) -> tuple[Any, jax.Array]:
+        """Returns the page and offset of each of a tile's copies, and `lost`."""
+        spec, size = self.spec, self._copy_size
         # A copy with no live key repeats the nearest live one, which L2 then serves. So no
         # table entry or page outside [start, stop) is ever read.
         first, last = (lax.div(key, size) * size for key in (tile.start, tile.stop - 1))
@@ -124,18 +158,16 @@ class PageStream:
             page = jnp.clip(entry, 0, spec.num_pages - 1)
             lost |= (page != entry).astype(jnp.int32)
             sources.append((page, lax.rem(key, spec.page_size)))
+        return sources, lost
 
-        for side, ring in self.buffers.loaded.items():
-            tile_smem, filled = ring.reserve(tile.step)
+    def _copy(self, side: Side, sources: Any, slot: jax.Array, barrier: Any) -> None:
+        size, tile_smem = self._copy_size, self.buffers.loaded[side].tiles_smem.at[slot]
+        for i, (page, offset) in enumerate(sources):
+            rows = self.spec.row_index(side, page, pl.ds(offset, size), self.head)
+            source: Any = pool_of(self.cache_gmem, side).at[(*self._layer_index, *rows)]
+            plgpu.copy_gmem_to_smem(source, tile_smem.at[pl.ds(i * size, size)], barrier)
             if side == "k":
-                self.buffers.lost[self._lost_slot(tile.step)] = lost
-            for i, (page, offset) in enumerate(sources):
-                index = (*layer, *spec.row_index(side, page, pl.ds(offset, size), self.head))
-                source: Any = pool_of(self.cache_gmem, side).at[index]
-                plgpu.copy_gmem_to_smem(source, tile_smem.at[pl.ds(i * size, size)], filled)
-                if side == "k":
-                    self._load_scales(page, offset, (ring.slot(tile.step), i), filled)
-        return lost
+                self._load_scales(page, offset, (slot, i), barrier)
 
     def _load_scales(self, page: jax.Array, offset: jax.Array, to: Any, filled: Any) -> None:
         for side, scales_smem in self.buffers.raw_scales.items():
@@ -153,7 +185,8 @@ class PageStream:
             if side == "k":
                 self._prepare_scales(tile, ring.slot(tile.step))
             else:
-                self._clear_dead_values(tile, wide_smem)
+                clear = functools.partial(self._clear_dead_values, tile, wide_smem)
+                pl.when(self.reaches_outside(tile, tile.start, tile.stop))(clear)
             plgpu.commit_smem()
             plgpu.barrier_arrive(filled)
             ring.free(tile.step)
@@ -164,7 +197,7 @@ class PageStream:
         for side, raw_smem in self.buffers.raw_scales.items():
             for i in range(self.block_kv // size):
                 raw = plgpu.load(raw_smem.at[slot, i, :size], layout=layout, optimized=False)
-                to = (lax.rem(tile.step, 2), pl.ds(i * size, size))
+                to = (self._scale_slot(tile.step), pl.ds(i * size, size))
                 if side == "k":
                     store_small(scales.k.at[to], raw)
                     continue
@@ -175,35 +208,36 @@ class PageStream:
 
     def _clear_dead_values(self, tile: Tile, v_smem: Any) -> None:
         """A zero weight does not cancel a NaN, so values outside the live range become 0."""
-        width = min(self.spec.head_dim, 128)  # Small parts, since the attender has few registers.
+        width = 64  # Small parts, since whoever clears has few registers to spare.
         across = self.spec.head_dim // width
 
-        def clear(i: jax.Array) -> None:
+        @pl.loop(0, self.block_kv // 32 * across)
+        def _(i: jax.Array) -> None:
             first = lax.div(i, across) * 32
             part_smem = v_smem.at[pl.ds(first, 32), pl.ds(lax.rem(i, across) * width, width)]
             part = plgpu.load(part_smem, layout=registers.WIDENING)
             keys = tile.origin + first + registers.iota(part.shape, 0, registers.WIDENING)
             part_smem[...] = jnp.where(within(keys, tile.start, tile.stop), part, 0)
 
-        @pl.when(self.reaches_outside(tile, tile.start, tile.stop))
-        def _() -> None:
-            pl.loop(0, self.block_kv // 32 * across)(clear)
-            plgpu.commit_smem()
-
     def reaches_outside(self, tile: Tile, start: jax.Array, stop: jax.Array) -> jax.Array:
         """Says whether a tile has a key outside `[start, stop)`."""
         return (tile.origin < start) | (tile.origin + self.block_kv > stop)
 
     def take_values(self, tile: Tile) -> Any:
-        """Attender: waits for a tile's values, and returns them with the dead ones cleared."""
+        """A lone attender: waits for a tile's values, and returns them with the dead ones cleared."""
         v_smem = self.operands["v"].take(tile.step)
         if self.buffers.widened is None:
-            self._clear_dead_values(tile, v_smem)
+
+            @pl.when(self.reaches_outside(tile, tile.start, tile.stop))
+            def _() -> None:
+                self._clear_dead_values(tile, v_smem)
+                plgpu.commit_smem()
+
         return v_smem
 
     def token_scales(self, tile: Tile) -> TokenScales:
         """Attender: returns references to a tile's scales, which come with its keys."""
-        slot = lax.rem(tile.step, 2)
+        slot = self._scale_slot(tile.step)
         return TokenScales(*(None if x is None else x.at[slot] for x in self.buffers.scales))
 
     def head_scale(self, side: Side) -> jax.Array | float:

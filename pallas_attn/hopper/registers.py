@@ -12,6 +12,9 @@ WGMMA = plgpu.Layout.WGMMA
 ROWS = WGMMA.reduce(1)  # One number for each row of a WGMMA array.
 COLUMNS = WGMMA.reduce(0)
 
+# WGMMA's rows, with eight neighbouring columns per thread: 16 bytes of a 16-bit array.
+WIDE = plgpu.Layout.WGMMA_UPCAST_4X
+
 # Eight FP8 numbers per thread, with consecutive lanes on consecutive rows. Under a swizzle both
 # the 8-byte loads and the 16-byte stores of the widened numbers are free of bank conflicts.
 WIDENING = plgpu.Layout.TILED(

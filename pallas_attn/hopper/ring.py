@@ -1,4 +1,4 @@
-"""Shared-memory buffers, and the ring through which one warpgroup feeds another."""
+"""Shared-memory buffers, and the ring through which one warpgroup feeds others."""
 
 from typing import Any, NamedTuple
 
@@ -10,11 +10,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 
+def swizzle_of(columns: int, dtype: DTypeLike) -> int:
+    """Returns the bytes of a row that lie together in a swizzled buffer."""
+    return min(columns * jnp.dtype(dtype).itemsize, 128)
+
+
 def swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
     """Declares a buffer in the form that WGMMA reads."""
-    itemsize = jnp.dtype(dtype).itemsize
-    swizzle = min(shape[-1] * itemsize, 128)
-    tiles = plgpu.TilingTransform((8, swizzle // itemsize))  # type: ignore[abstract]
+    swizzle = swizzle_of(shape[-1], dtype)
+    tiles = plgpu.TilingTransform((8, swizzle // jnp.dtype(dtype).itemsize))  # type: ignore[abstract]
     transforms = (tiles, plgpu.SwizzleTransform(swizzle))  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
@@ -23,18 +27,16 @@ class Ring(NamedTuple):
     """A queue of tiles. Both sides count steps from 0, and step s uses slot `s % depth`."""
 
     tiles_smem: Any
-    filled: Any
+    filled: Any  # One for each slot, and then one that the producer can wait on itself.
     freed: Any
 
     @classmethod
-    def declare(
-        cls, depth: int, shape: tuple[int, int], dtype: DTypeLike, *, arrivals: int = 1
-    ) -> "Ring":
-        """Declares a ring whose slots are full after `arrivals` copies or signals."""
+    def declare(cls, tiles: Any, *, arrivals: int = 1, consumers: int = 1) -> "Ring":
+        """Declares a ring on a buffer. A slot is full after `arrivals` copies or signals."""
         return cls(
-            swizzled((depth, *shape), dtype),
-            plgpu.Barrier(num_arrivals=arrivals, num_barriers=depth),
-            plgpu.Barrier(num_barriers=depth),
+            tiles,
+            plgpu.Barrier(num_arrivals=arrivals, num_barriers=tiles.shape[0] + 1),
+            plgpu.Barrier(num_arrivals=consumers, num_barriers=tiles.shape[0]),
         )
 
     @property
@@ -58,9 +60,12 @@ class Ring(NamedTuple):
 
     def take(self, step: jax.Array) -> Any:
         """Consumer: waits for a step's tile, and returns it."""
-        slot = self.slot(step)
-        plgpu.barrier_wait(self.filled.at[slot])
-        return self.tiles_smem.at[slot]
+        plgpu.barrier_wait(self.filled.at[self.slot(step)])
+        return self.tile(step)
+
+    def tile(self, step: jax.Array) -> Any:
+        """Consumer: returns a tile that it has taken and not yet freed."""
+        return self.tiles_smem.at[self.slot(step)]
 
     def free(self, step: jax.Array) -> None:
         """Consumer: hands a step's slot back."""

@@ -1,8 +1,8 @@
-"""Moving chosen rows between global memory and the registers of a WGMMA array.
+"""Moving chosen rows between global memory and registers.
 
-A block's 64 query rows belong to different tokens and heads, and usually only a few exist.
-Pallas can only move whole arrays, through shared memory. Here each thread reads or writes its own
-two rows directly. The interpreter cannot run that, so each function has a plain twin for it.
+A block's query rows belong to different tokens and heads, and often only a few exist. Pallas can
+only move whole arrays, through shared memory. Here each thread reads or writes its own rows
+directly. The interpreter cannot run that, so each function has a plain twin for it.
 """
 
 from collections.abc import Iterator
@@ -17,69 +17,104 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
-from pallas_attn.hopper.registers import ROWS, WGMMA
+from pallas_attn.hopper.registers import WGMMA, WIDE
 from pallas_attn.hopper.versions import READ_ONLY
 
 
-def gather_rows(ref: Any, rows: jax.Array, *, interpret: bool) -> jax.Array:
-    """Returns `ref[rows]` for a contiguous `[N]` or `[N, D]` reference."""
+def gather_rows(ref: Any, rows: jax.Array, layout: Any = WIDE, *, interpret: bool) -> jax.Array:
+    """Returns `ref[rows]` for a contiguous `[N]` or `[N, D]` reference.
+
+    `layout` is that of a matrix with these rows.
+    """
     if interpret:
         return ref[...][rows]
-    shape, layout = (len(rows), *ref.shape[1:]), WGMMA if ref.ndim == 2 else ROWS
+    shape, own = (len(rows), *ref.shape[1:]), layout if ref.ndim == 2 else layout.reduce(1)
 
     @plgpu.inline_mgpu(
-        arg_types=(READ_ONLY, ROWS),
-        return_type=plgpu.ShapeDtypeStruct(shape, ref.dtype, layout),
+        arg_types=(READ_ONLY, layout.reduce(1)),
+        return_type=plgpu.ShapeDtypeStruct(shape, ref.dtype, own),
     )
     def gather(_: Any, memref: Any, rows: Any) -> Any:
-        tiled = layout.to_mgpu()
+        tiled = own.to_mgpu()
         register = tiled.registers_element_type(memref.type.element_type)
-        halves = [
-            [llvm.load(register, pointer) for pointer in _pointers(memref, row)]
+        by_row = [
+            [llvm.load(register, pointer) for pointer in _pointers(memref, row, tiled)]
             for row in _own_rows(rows)
         ]
-        values = np.array(halves, dtype=object).T.reshape(tiled.registers_shape(shape))
+        values = np.array(by_row, dtype=object).T.reshape(tiled.registers_shape(shape))
         return mgpu.FragmentedArray(_registers=values, _layout=tiled, _is_signed=None)
 
     return gather(ref, rows)
 
 
-def scatter_rows(ref: Any, rows: jax.Array, values: jax.Array, *, interpret: bool) -> None:
+def scatter_rows(
+    ref: Any, rows: jax.Array, values: jax.Array, layout: Any = WGMMA, *, interpret: bool
+) -> None:
     """Sets `ref[rows] = values` in a contiguous reference, skipping negative rows."""
     if interpret:
 
-        @pl.loop(0, len(rows))
+        @pl.loop(0, (rows >= 0).sum())
         def _(i: jax.Array) -> None:
-            pl.when(rows[i] >= 0)(lambda: ref.__setitem__(jnp.maximum(rows[i], 0), values[i]))
+            live = jnp.argsort(rows < 0)[i]
+            ref[rows[live]] = values[live]
 
         return
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), ROWS, WGMMA if ref.ndim == 2 else ROWS))
+    own = layout if ref.ndim == 2 else layout.reduce(1)
+
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout.reduce(1), own))
     def scatter(_: Any, memref: Any, rows: Any, values: Any) -> None:
-        for row, half in zip(_own_rows(rows), values.registers.reshape(-1, 2).T, strict=True):
+        if own is WGMMA and ref.dtype.itemsize == 2:
+            values = _widen(values)
+        own_rows = _own_rows(rows)
+        for row, part in zip(own_rows, values.registers.reshape(-1, len(own_rows)).T, strict=True):
             with mgpu.when(arith.cmpi(arith.CmpIPredicate.sge, row, mgpu.c(0, row.type))):
-                for pointer, register in zip(_pointers(memref, row), half, strict=True):
-                    llvm.store(register, pointer)
+                for to, register in zip(_pointers(memref, row, values.layout), part, strict=True):
+                    llvm.store(register, to)
 
     scatter(ref, rows, values)
 
 
+def _widen(values: Any) -> Any:
+    """Turns a 16-bit WGMMA array into a WIDE one, whose stores fill whole sectors of memory.
+
+    Four lanes share a row. They transpose each four of its registers, in two rounds of swaps.
+    """
+    registers = values.registers.reshape(-1, 4, 2).copy()  # [32 columns, 8 of them, row]
+    for distance in (1, 2):
+        bit = arith.andi(mgpu.thread_idx(), mgpu.c(distance, ir.IntegerType.get_signless(32)))
+        is_low = arith.cmpi(arith.CmpIPredicate.eq, bit, mgpu.c(0, bit.type))
+        for chunk, i, row in np.ndindex(registers.shape):
+            if not i & distance:
+                low, high = (chunk, i, row), (chunk, i + distance, row)
+                sent = arith.select(is_low, registers[high], registers[low])
+                got = mgpu.utils.shfl_bfly(sent, distance)
+                registers[low] = arith.select(is_low, registers[low], got)
+                registers[high] = arith.select(is_low, got, registers[high])
+    wide, tiled = registers.transpose(0, 2, 1).reshape(-1, 4), WIDE.to_mgpu()
+    joined = np.array([mgpu.utils.vector_concat(list(four)) for four in wide], dtype=object)
+    joined = joined.reshape(tiled.registers_shape(values.shape))
+    return mgpu.FragmentedArray(_registers=joined, _layout=tiled, _is_signed=None)
+
+
 def _own_rows(rows: Any) -> list[Any]:
-    """Returns this thread's two entries of `rows`."""
+    """Returns this thread's entries of `rows`."""
     return [vector.extract(register, [], [0]) for register in rows.registers.flat]
 
 
-def _pointers(memref: Any, row: Any) -> Iterator[Any]:
-    """Yields this thread's addresses in a row. Of every 8 columns, lane l has pair l % 4."""
+def _pointers(memref: Any, row: Any, layout: Any) -> Iterator[Any]:
+    """Yields this thread's addresses in a row, whose vectors go to neighbouring lanes in turn."""
     i64, (_, *columns) = ir.IntegerType.get_signless(64), memref.type.shape
-    offset = arith.extui(i64, row)
+    offset, steps = arith.extui(i64, row), range(1)
     if columns:
-        lane = arith.remui(arith.extui(i64, mgpu.thread_idx()), mgpu.c(4, i64))
+        stride, size = layout.base_tile_shape[-1], layout.vector_length
+        lane = arith.remui(arith.extui(i64, mgpu.thread_idx()), mgpu.c(stride // size, i64))
         offset = arith.muli(offset, mgpu.c(columns[0], i64))
-        offset = arith.addi(offset, arith.addi(lane, lane))
+        offset = arith.addi(offset, arith.muli(lane, mgpu.c(size, i64)))
+        steps = range(0, columns[0], stride)
     element, in_global_memory = memref.type.element_type, ir.Type.parse("!llvm.ptr<1>")
     first = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(memref), [offset], element)
-    for column in range(0, columns[0] if columns else 1, 8):
+    for column in steps:
         yield llvm.addrspacecast(
             in_global_memory, mgpu.utils.getelementptr(first, [column], element)
         )

@@ -45,7 +45,8 @@ class RowBlock:
         return cls(next((n for n in sizes if n >= least), sizes[-1]), head_dim)
 
     @property
-    def _layout(self) -> Any:
+    def layout(self) -> Any:
+        """Which thread holds which value."""
         if self.rows == 1:
             return registers.vector_layout(self.head_dim)
         return registers.matrix_layout(self.head_dim)
@@ -58,7 +59,7 @@ class RowBlock:
         """Loads the rows' values, or one number for each row."""
         if not ref.shape:
             return ref[()]
-        layout = self._layout if ref.shape[-1] == self.head_dim else self._layout.reduce(1)
+        layout = self.layout if ref.shape[-1] == self.head_dim else self.layout.reduce(1)
         return plgpu.load(ref, layout=layout, optimized=False)
 
     def load_state(self, refs: State, *index: Any) -> State:
@@ -67,7 +68,7 @@ class RowBlock:
 
     def spread(self, x: jax.Array, like: jax.Array) -> jax.Array:
         """`softmax.per_row` in this block's layout."""
-        return plgpu.layout_cast(softmax.per_row(x, like), self._layout)
+        return plgpu.layout_cast(softmax.per_row(x, like), self.layout)
 
     def fold(self, read: Callable[[jax.Array], State], count: Any, most: int) -> State:
         """Combines parts `0..count`, of which there are at `most` so many."""
@@ -84,7 +85,7 @@ class RowBlock:
             return softmax.combine([state, *parts], self.spread)
 
         shape = (self.head_dim,) if self.rows == 1 else (self.rows, self.head_dim)
-        empty = registers.empty_state(shape, self._layout)
+        empty = registers.empty_state(shape, self.layout)
 
         def add_all() -> State:
             if batch == most:

@@ -1,0 +1,82 @@
+"""Attention in plain JAX, a block of keys at a time, for any device, dtype and shape.
+
+Axes: b request, t token, h KV head, g its query head, s key, d channel.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_attn import masks, softmax
+from pallas_attn.cache import pool_of, scale_of
+from pallas_attn.call import Operands, Options
+from pallas_attn.layouts import CacheSpec, Side
+from pallas_attn.masks import within
+
+_MAX_BLOCK = 2048
+
+
+def block_size(spec: CacheSpec, rows: int, max_elements: int) -> int:
+    """Returns how many keys, and their scores with `rows` queries, fit in so many elements."""
+    per_key = max(spec.num_kv_heads * max(spec.head_dim, spec.value_dim), rows)
+    return max(min(_MAX_BLOCK, max_elements // per_key), 1)
+
+
+def attend(
+    options: Options,
+    operands: Operands,
+    q: jax.Array,
+    visible: tuple[jax.Array, jax.Array],
+    slots_of: Callable[[jax.Array], jax.Array],
+    block: int,
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the output and the log-sum-exp of `q [b, t, Hq, D]`.
+
+    `visible` is the range of keys that each token sees, `[b, t]` at either end; neither end falls
+    along t. `slots_of` says where the cache holds keys `[b, s]`.
+    """
+    spec, shape, (starts, stops) = options.spec, q.shape[:-1], visible
+    rows = (*shape[:2], spec.num_kv_heads, shape[2] // spec.num_kv_heads)
+    q = q.reshape(*rows, -1).astype(jnp.float32)
+    scale = options.scale * (1.0 if operands.scale is None else operands.scale)
+    first, last = starts[:, :1], stops[:, -1:]
+
+    def add_block(step: jax.Array, state: softmax.State) -> softmax.State:
+        keys = first + step * block + jnp.arange(block)
+        live, slots = keys < last, slots_of(keys)
+        k, v = (_read(spec, operands, side, slots, live) for side in ("k", "v"))
+        scores = jnp.einsum("bthgd,bshd->bthgs", q, k, precision=lax.Precision.HIGHEST)
+        logits = softmax.cap_logits(scores * scale, options.soft_cap)
+        seen = within(keys[:, None], starts[..., None], stops[..., None])
+        logits = jnp.where(seen[:, :, None, None], logits, -jnp.inf)
+        row_max = logits.max(axis=-1, initial=softmax.NO_LOGIT)
+        weights = softmax.exp(logits - row_max[..., None])
+        acc = jnp.einsum("bthgs,bshd->bthgd", weights, v, precision=lax.Precision.HIGHEST)
+        found = within(slots // spec.page_size, 0, spec.num_pages)
+        for layer in operands.layer:
+            found &= within(layer, 0, spec.num_layers or 0)
+        lost = (live & ~found).any(axis=1)[:, None, None, None]
+        row_sum = jnp.where(lost, jnp.nan, weights.sum(axis=-1))
+        return softmax.combine([state, softmax.State(acc, row_max, row_sum)])
+
+    steps = masks.cdiv(jnp.maximum(last - first, 0).max(), block)
+    state = lax.fori_loop(0, steps, add_block, softmax.empty((*rows, spec.value_dim)))
+    sinks = None if operands.sinks is None else operands.sinks.reshape(rows[2:])
+    out, lse = softmax.finish(state, sinks)
+    return out.reshape(*shape, -1).astype(operands.q.dtype), lse.reshape(shape)
+
+
+def _read(
+    spec: CacheSpec, operands: Operands, side: Side, slots: jax.Array, live: jax.Array
+) -> jax.Array:
+    """Gathers `[b, s, Hkv, D]` real values, with zeros where `live` is false."""
+    pages, offsets = divmod(slots.ravel(), spec.page_size)
+    index = (*operands.layer, *spec.token_index(side, pages, offsets))
+    values = pool_of(operands.cache, side).at[index].get(mode="clip").astype(jnp.float32)
+    if (scale := scale_of(operands.cache, side)) is not None:
+        heads = jnp.arange(spec.num_kv_heads)
+        index = spec.scale_index(scale, operands.layer, heads, pages[:, None], offsets[:, None])
+        values *= scale.at[index].get(mode="clip")[..., None]
+    return jnp.where(live[..., None, None], values.reshape(*slots.shape, *values.shape[1:]), 0)

@@ -1,0 +1,139 @@
+"""An attention call as the back ends receive it, and the checks that every such call shares."""
+
+import dataclasses
+from typing import Any, NamedTuple, TypedDict
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from pallas_attn import backends, checks
+from pallas_attn.backends import Backend, Target
+from pallas_attn.cache import PagedKVCache, check_layer
+from pallas_attn.layouts import CacheSpec
+from pallas_attn.softmax import State
+
+
+class Keywords(TypedDict, total=False):
+    """The keywords that every attention function takes, for its overloads."""
+
+    window: int | None
+    scale: ArrayLike | None
+    soft_cap: float | None
+    sinks: ArrayLike | None
+    backend: Backend | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The static part of a call."""
+
+    spec: CacheSpec
+    target: Target
+    window: int | None
+    scale: float
+    soft_cap: float | None
+    return_lse: bool
+
+
+class Operands(NamedTuple):
+    """The arrays of a call. Inside a kernel they are references to global memory."""
+
+    q: Any  # [..., Hq, D]
+    cache: PagedKVCache
+    page_table: Any  # [B, max_pages], or None if the cache is one page that holds all keys.
+    layer: tuple[Any, ...]  # Empty, or one scalar.
+    scale: Any  # None, or a scalar that multiplies `Options.scale`.
+    sinks: Any  # None or [Hq]
+
+
+class Results(NamedTuple):
+    """What an attention kernel writes. A row is one head of one token."""
+
+    out: Any  # [..., rows, D]
+    lse: Any  # [..., rows], or None
+    partials: State | None  # [slots, rows, D] and twice [slots, rows]
+
+    @classmethod
+    def declare(cls, options: Options, q: Any, partial_rows: tuple[int, int] | None) -> "Results":
+        """Returns the types of the results for `q`. `partial_rows` is (slots, rows) or None."""
+
+        def float32(*shape: int) -> Any:
+            return jax.ShapeDtypeStruct(shape, jnp.float32)
+
+        partials = None
+        if partial_rows is not None:
+            per_row = float32(*partial_rows)
+            partials = State(float32(*partial_rows, q.shape[-1]), per_row, per_row)
+        lse = float32(*q.shape[:-1]) if options.return_lse else None
+        return cls(jax.ShapeDtypeStruct(q.shape, q.dtype), lse, partials)
+
+
+def check_call(
+    spec: CacheSpec,
+    q: jax.Array,
+    cache: PagedKVCache,
+    page_table: jax.Array | None,
+    *,
+    window: int | None,
+    scale: ArrayLike | None,
+    soft_cap: float | None,
+    sinks: ArrayLike | None,
+    return_lse: bool,
+    layer: ArrayLike | None,
+) -> tuple[Options, Operands]:
+    """Checks the shared keywords, and sorts a call into its static part and its arrays."""
+    traced_scale = None
+    if isinstance(scale, jax.Array | np.ndarray):
+        scale, traced_scale = 1.0, checks.float32("scale", scale)
+        checks.shape("scale", traced_scale, ())
+    if sinks is not None:
+        sinks = checks.float32("sinks", sinks)
+        checks.shape("sinks", sinks, (q.shape[-2],), why="one for each query head")
+    options = Options(
+        spec=spec,
+        target=backends.current_target(),
+        window=checks.optional_count("window", window),
+        scale=spec.head_dim**-0.5 if scale is None else checks.number("scale", scale),
+        soft_cap=None if soft_cap is None else checks.number("soft_cap", soft_cap, positive=True),
+        return_lse=bool(return_lse),
+    )
+    return options, Operands(q, cache, page_table, check_layer(spec, layer), traced_scale, sinks)
+
+
+def check_groups(name: str, num_q_heads: int, spec: CacheSpec) -> None:
+    """Requires a whole number of query heads for each KV head."""
+    if not num_q_heads or num_q_heads % spec.num_kv_heads:
+        raise ValueError(
+            f"{name} must be a multiple of the cache's {spec.num_kv_heads} KV heads, got "
+            f"{num_q_heads}. Check that the cache's layout is really {spec.layout!r}."
+        )
+
+
+def check_table(page_table: ArrayLike, size: int, *, why: str) -> jax.Array:
+    """Returns the page table of `size` requests."""
+    table = checks.integers("page_table", page_table)
+    checks.shape("page_table", table, (size, "max_pages"), why=why)
+    if not table.shape[1]:
+        raise ValueError("page_table must have at least one column. Pad it with -1.")
+    return table
+
+
+def mosaic_unfit(spec: CacheSpec, operands: Operands) -> str | None:
+    """Says why no Mosaic attention kernel can read these queries and keys, or returns None."""
+    dtype, paged = operands.q.dtype, operands.page_table is not None
+    if dtype == jnp.float32:
+        return "it needs bfloat16 or float16 queries, and q is float32"
+    if spec.dtype not in (dtype, checks.FP8):
+        keys = "the cache" if paged else "k and v"
+        return f"it needs {keys} in q's dtype ({dtype.name}) or FP8, not {spec.dtype.name}"
+    if spec.layout == "vectorized":
+        return 'it does not read the "vectorized" layout'
+    if spec.head_dim not in (64, 128, 256):
+        return f"it needs head_dim 64, 128 or 256, not {spec.head_dim}"
+    if spec.value_dim != spec.head_dim:
+        return f"it needs one head_dim for K and V, not {spec.head_dim} and {spec.value_dim}"
+    if paged and spec.page_size % 16:
+        return f"it needs a page_size that is a multiple of 16, not {spec.page_size}"
+    return None

@@ -1,0 +1,45 @@
+"""Writing a softmax's state out: as a result, or as a partial one that a merge will finish."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_attn import softmax
+from pallas_attn.hopper.registers import WGMMA
+from pallas_attn.hopper.rows import gather_rows, scatter_rows
+from pallas_attn.softmax import State
+
+
+def store_result(
+    out_gmem: Any,
+    lse_gmem: Any,
+    rows: jax.Array,
+    state: State,
+    sinks_gmem: Any,
+    layout: Any = WGMMA,
+    *,
+    interpret: bool,
+) -> None:
+    """Finishes a state into the given (token, head) rows, skipping negative ones."""
+    sinks = None
+    if sinks_gmem is not None:
+        heads = lax.rem(jnp.maximum(rows, 0), sinks_gmem.shape[0])
+        sinks = gather_rows(sinks_gmem, heads, layout, interpret=interpret)
+
+    def spread(x: jax.Array, like: jax.Array) -> jax.Array:
+        return plgpu.layout_cast(softmax.per_row(x, like), layout)
+
+    for ref, value in zip((out_gmem, lse_gmem), softmax.finish(state, sinks, spread), strict=True):
+        if ref is not None:
+            scatter_rows(ref, rows, value.astype(ref.dtype), layout, interpret=interpret)
+
+
+def store_partial(
+    partials_gmem: State, slot: jax.Array, rows: jax.Array, state: State, *, interpret: bool
+) -> None:
+    """Leaves a state in the given rows of a scratch slot, skipping negative ones."""
+    for ref, value in zip(partials_gmem, state, strict=True):
+        scatter_rows(ref.at[slot], rows, value, interpret=interpret)
