@@ -77,7 +77,7 @@ def _attend(options: Options, schedule: Schedule, operands: Operands, tables: Ta
         outputs=Results.declare(options, q, partial_rows),
         scratch=(
             swizzled((BLOCK_Q, head_dim), jnp.float16 if quantized else q.dtype),
-            pages.declare(spec, operands.cache, block_kv, depth=_DEPTH),
+            pages.declare(spec, operands.cache, block_kv, depth=_DEPTH, wide_depth=1),
         ),
         grid={
             "worker": schedule.num_workers,
@@ -104,10 +104,7 @@ class _Block:
 
     def loader(self) -> None:
         def load(piece: Piece, step: jax.Array) -> None:
-            def load_tile(tile: Tile, lost: jax.Array) -> jax.Array:
-                return self.stream.load(piece.request, tile, lost)
-
-            self._for_each_tile(piece, step, load_tile, jnp.int32(0))
+            self._for_each_tile(piece, step, lambda tile, _: self.stream.load(piece.request, tile), None)
 
         steps = self._for_each_piece(load)
         for ring in self.stream.buffers.loaded.values():
@@ -149,7 +146,7 @@ class _Block:
             running = self._for_each_tile(piece, step, attender.add_tile, attender.start())
             num_tiles = self._tiles(piece)[1]
             lost = lax.cond(
-                num_tiles > 0, lambda: self.stream.was_lost(step + num_tiles - 1), lambda: False
+                num_tiles > 0, lambda: self.stream.was_lost(step, step + num_tiles - 1), lambda: False
             )
             lost |= piece.kv_len > self._capacity
             self._store(piece, attender.settle(running, lost), rows)

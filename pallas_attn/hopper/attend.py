@@ -103,10 +103,6 @@ class Attender:
     def _boost(self) -> int:
         return _FLOAT16_BOOST if self.q_smem.dtype == jnp.float16 else 0
 
-    @property
-    def _scores_type(self) -> Any:
-        return plgpu.ACC((self.q_smem.shape[0], self.stream.block_kv), jnp.float32)
-
     def start(self) -> Running:
         """Returns the running state of no keys."""
         state = empty_state(self.q_smem.shape, WGMMA)
@@ -120,17 +116,19 @@ class Attender:
         weights, rescale, running = self.weigh(tile, logits, row_max, running)
         return self.add_values(tile, v_smem, self.rounded(weights), running.rescaled(rescale))
 
-    def scores(self, tile: Tile, before: Callable[[], None] = lambda: None, meanwhile: Callable[[], int] = lambda: 0) -> jax.Array:
-        """Returns a tile's scores. `meanwhile` starts other WGMMAs, and says how many."""
+    def scores(self, tile: Tile, then: Callable[[], None] | None = None) -> jax.Array:
+        """Returns a tile's scores. `then` starts one more WGMMA, which is not waited for."""
         keys = self.stream.operands["k"]
         k_smem = keys.take(tile.step)
-        before()
 
         def qk(scores_ref: Any) -> jax.Array:
             plgpu.wgmma(scores_ref, self.q_smem, k_smem.transpose((1, 0)))
-            return plgpu.wgmma_accumulator_load(scores_ref, wait_n=meanwhile())
+            if then is not None:
+                then()
+            return plgpu.wgmma_accumulator_load(scores_ref, wait_n=int(then is not None))
 
-        scores = pl.run_scoped(qk, self._scores_type)
+        shape = (self.q_smem.shape[0], self.stream.block_kv)
+        scores = pl.run_scoped(qk, plgpu.ACC(shape, jnp.float32))
         keys.free(tile.step)
         return scores
 

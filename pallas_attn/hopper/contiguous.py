@@ -13,7 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn.cache import pool_of
-from pallas_attn.hopper.pages import Buffers, PageStream, Tile
+from pallas_attn.hopper.pages import Buffers, Copy, PageStream, Tile
 from pallas_attn.hopper.ring import swizzle_of
 from pallas_attn.layouts import CacheSpec, Side
 
@@ -58,13 +58,12 @@ class ContiguousStream(PageStream):
 
     views: dict[Side, Any] | None
 
-    def _find(self, request: jax.Array, tile: Tile, lost: jax.Array) -> tuple[Any, jax.Array]:
-        offsets = range(0, self.block_kv, self._copy_size)
-        return [(0, request + tile.origin + offset) for offset in offsets], lost
+    def _find(self, request: jax.Array, tile: Tile, index: Any) -> Copy:
+        return Copy(index, 0, request + tile.origin + index * self._copy_size, bad=False)
 
-    def _copy(self, side: Side, sources: Any, slot: jax.Array, barrier: Any) -> None:
+    def _start(self, side: Side, copy: Copy, slot: jax.Array, barrier: Any) -> None:
         if self.views is None:
-            return super()._copy(side, sources, slot, barrier)
-        for i, (_, offset) in enumerate(sources):
-            source: Any = pool_of(self.cache_gmem, side).at[pl.ds(offset, self._copy_size), self.head]
-            plgpu.copy_gmem_to_smem(source, self.views[side].at[slot, i].transpose((1, 0, 2)), barrier)
+            return super()._start(side, copy, slot, barrier)
+        pool: Any = pool_of(self.cache_gmem, side)
+        to = self.views[side].at[slot, copy.index].transpose((1, 0, 2))
+        plgpu.copy_gmem_to_smem(pool.at[pl.ds(copy.offset, self._copy_size), self.head], to, barrier)

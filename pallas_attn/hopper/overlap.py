@@ -1,8 +1,8 @@
-"""The online softmax for work that the tensor cores bind: they must never wait for exponentials.
+"""The online softmax for work that the tensor cores bind: they should never wait for exponentials.
 
-A step starts one tile's scores and the last tile's values together, and takes the softmax while
-the values are added. Warpgroups start their steps in turn, so one's softmax also runs beside the
-others' matmuls.
+A step starts one tile's scores and the previous tile's values together, and takes the softmax
+while the values are added. Warpgroups drift apart by themselves, so that one's softmax also runs
+beside the others' matmuls. Making them take turns was 1 to 2% slower.
 """
 
 from collections.abc import Callable
@@ -16,80 +16,73 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn.hopper.attend import Attender, Running
 from pallas_attn.hopper.pages import PageStream, Tile
-from pallas_attn.hopper.turns import Turns
-from pallas_attn.softmax import per_row
 
 Tiles = Callable[[jax.Array | int], Tile]
-import os
-V = os.environ.get("V", "").split(",")
 
 
 def add_tiles(
-    attender: Attender, tiles: Tiles, count: jax.Array, turns: Turns, *, interpret: bool
-) -> Running:
-    """Returns the running state of `count >= 1` tiles."""
+    attender: Attender,
+    tiles: Tiles,
+    count: jax.Array,
+    prefetch: Callable[[], jax.Array],
+    *,
+    interpret: bool,
+) -> tuple[Running, jax.Array]:
+    """Returns the running state of `count >= 1` tiles, and the result of `prefetch`.
+
+    That is called once the last scores are done with their registers. The rings need two slots.
+    """
     values = attender.stream.operands["v"]
 
     def weigh(tile: Tile, scores: jax.Array, running: Running) -> tuple[Any, Any, Running]:
-        logits = attender.logits(tile, scores)
-        return attender.weigh(tile, logits, attender.row_max(logits, running), running)
+        logits, running = attender.logits(tile, scores), running.with_acc(None)
+        weights, *rest = attender.weigh(tile, logits, attender.row_max(logits, running), running)
+        # A wait branches. With no branch here, ptxas puts the wait for the values before all this.
+        weights = lax.optimization_barrier(weights)
+        values.take(tile.step)
+        return weights, *rest
 
     def step(i: jax.Array, carry: tuple[jax.Array, Running]) -> tuple[jax.Array, Running]:
         (weights, running), tile = carry, tiles(i)
 
         def both(acc_ref: Any) -> tuple[Any, Any, Running]:
-            def start_values() -> int:
-                if "early" in V:
-                    turns.give()
-                plgpu.wgmma(acc_ref, weights, values.tile(tile.step - 1))
-                if "early" not in V:
-                    turns.give()
-                return 1
+            v_smem = values.tile(tile.step - 1)
+            scores = attender.scores(tile, lambda: plgpu.wgmma(acc_ref, weights, v_smem))
+            return weigh(tile, scores, running)
 
-            if not interpret:  # It cannot set an accumulator.
-                acc_ref[...] = running.state.acc
-            scores = attender.scores(tile, turns.take, start_values)
-            new_weights, rescale, new = weigh(tile, scores, running)
-            if "nobranch" in V:
-                acc = acc_ref[...]
-                values.take(tile.step)
-            else:
-                new_weights = lax.optimization_barrier(new_weights)
-                # This branches. Without a branch here, ptxas waits for the WGMMA before the softmax.
-                values.take(tile.step)
-                acc = acc_ref[...]
-            return new_weights, rescale, new.with_acc(acc + new.state.acc if interpret else acc)
-
-        new_weights, rescale, new = pl.run_scoped(both, plgpu.ACC(attender.q_smem.shape, jnp.float32))
+        acc, (new_weights, rescale, new) = _accumulate(both, running.state.acc, first, interpret)
         values.free(tile.step - 1)
-        return attender.rounded(new_weights), new.rescaled(rescale)
+        return attender.rounded(new_weights), new.with_acc(acc).rescaled(rescale)
 
-    if "serial" in V:
-        def step(i, running):
-            tile = tiles(i)
-            def give():
-                turns.give()
-                return 0
-            weights, rescale, running = weigh(tile, attender.scores(tile, turns.take, give), running)
-            return attender.add_values(tile, values.take(tile.step), attender.rounded(weights), running.rescaled(rescale))
-        return lax.fori_loop(0, count, step, attender.start())
-    weights, _, running = weigh(tiles(0), attender.scores(tiles(0)), attender.start())
-    values.take(tiles(0).step)
-    weights, running = lax.fori_loop(1, count, step, (attender.rounded(weights), running))
-    last = tiles(count - 1)
-    return attender.add_values(last, values.tile(last.step), weights, running)
+    start, last = attender.start(), tiles(count - 1)
+    first = weights, _, running = weigh(tiles(0), attender.scores(tiles(0)), start)
+    carry = attender.rounded(weights), running.with_acc(start.state.acc)
+    weights, running = lax.fori_loop(1, count, step, carry)
+    fetched = prefetch() if attender.q_smem.shape[1] < 256 else None  # Registers would spill.
+    running = attender.add_values(last, values.tile(last.step), weights, running)
+    return running, prefetch() if fetched is None else fetched
 
 
-def skip_tiles(stream: PageStream, tiles: Tiles, count: jax.Array, turns: Turns) -> None:
-    """Stands in for `add_tiles` in a warpgroup with no rows, which the others would wait for."""
+def _accumulate(body: Callable[[Any], Any], acc: jax.Array, like: Any, interpret: bool) -> Any:
+    """Runs `body` on an accumulator. Returns its final value, and a result shaped `like`."""
+    if interpret:  # It takes the registers of two blocks for the same memory, and reports a race.
+        zeros = plgpu.ACC(acc.shape, acc.dtype)
+        result, added = pl.run_scoped(lambda ref: (body(ref), ref[...]), zeros)
+        return acc + added, result
+
+    def run(refs: Any) -> None:
+        acc_ref, result_refs = refs
+        for ref, x in zip(*map(jax.tree.leaves, (result_refs, body(acc_ref))), strict=True):
+            ref[...] = x
+
+    return pl.run_state(run)((plgpu.ACC.init(acc), jax.tree.map(jnp.zeros_like, like)))
+
+
+def skip_tiles(stream: PageStream, tiles: Tiles, count: jax.Array) -> None:
+    """Stands in for `add_tiles` in a warpgroup with no rows, which the loader would wait for."""
 
     @pl.loop(0, count)
     def _(i: jax.Array) -> None:
-        @pl.when(i > (-1 if "serial" in V else 0))
-        def _() -> None:
-            turns.take()
-            turns.give()
-
         for ring in stream.operands.values():
             ring.take(tiles(i).step)
             ring.free(tiles(i).step)

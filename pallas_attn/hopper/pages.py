@@ -28,6 +28,8 @@ from pallas_attn.layouts import CacheSpec, Side
 from pallas_attn.masks import within
 
 SIDES: tuple[Side, Side] = ("k", "v")
+import os; V = os.environ.get("V", "").split(",")
+_WARPS = 4  # They share a tile's copies, if it has so many.
 _MIN_COPY = 32  # Scales per TMA copy: Pallas needs a multiple of 128 bytes.
 
 
@@ -38,6 +40,15 @@ class Tile(NamedTuple):
     origin: jax.Array
     start: jax.Array
     stop: jax.Array
+
+
+class Copy(NamedTuple):
+    """Where one of a tile's equal runs of keys lies."""
+
+    index: Any
+    page: Any
+    offset: Any
+    bad: Any  # Whether the table named a page outside the pool.
 
 
 class TokenScales(NamedTuple):
@@ -55,11 +66,11 @@ class Buffers(NamedTuple):
     widened: dict[Side, Ring] | None
     raw_scales: dict[Side, Any]  # [depth, copies, tokens]. They travel with the K tile.
     scales: TokenScales  # One slot more than `widened`: the softmax reads them after K is freed.
-    lost: Any  # For recent steps, whether a page was missing.
+    lost: Any  # [recent steps, loading warps]: the last step so far at which a page was bad.
 
 
 def declare(
-    spec: CacheSpec, cache: PagedKVCache, block_kv: int, *, depth: int, attenders: int = 1
+    spec: CacheSpec, cache: PagedKVCache, block_kv: int, *, depth: int, wide_depth: int, attenders: int = 1
 ) -> Buffers:
     """Declares a stream's buffers, with room for `depth` tiles each of K and V on their way."""
     shape, quantized = (block_kv, spec.head_dim), spec.dtype == checks.FP8
@@ -69,7 +80,6 @@ def declare(
     scale_shape = (copies, max(copy_size, _MIN_COPY))
     arrivals = {"k": copies * (1 + len(scaled)), "v": copies}
     tiles, consumers = swizzled((depth, *shape), spec.dtype), 1 if quantized else attenders
-    wide_depth = min(attenders, 2)  # Attenders are not in step with each other.
     wide_ring = Ring.declare(swizzled((wide_depth, *shape), jnp.float16), consumers=attenders)
     row = plgpu.SMEM((wide_depth + 1, block_kv), jnp.float32)
     return Buffers(
@@ -77,7 +87,7 @@ def declare(
         widened=dict.fromkeys(SIDES, wide_ring) if quantized else None,
         raw_scales={side: plgpu.SMEM((depth, *scale_shape), jnp.float32) for side in scaled},
         scales=TokenScales(*(row if side in scaled else None for side in "kvv")),
-        lost=plgpu.SMEM((2 * depth + 4,), jnp.int32),
+        lost=plgpu.SMEM((2 * depth + 4, _WARPS if copies >= _WARPS and "nowarp" not in V else 1), jnp.int32),
     )
 
 
@@ -117,57 +127,61 @@ class PageStream:
     def _scale_slot(self, step: jax.Array) -> jax.Array:
         return lax.rem(step, self.operands["k"].depth + 1)
 
-    def load(
-        self, request: jax.Array, tile: Tile, lost: jax.Array, *, clear: bool = False
-    ) -> jax.Array:
-        """Loader: starts a tile's copies. Returns `lost`, or 1 if it needed a bad page.
+    def load(self, request: jax.Array, tile: Tile, *, clear: bool = False) -> None:
+        """Loader: starts a tile's copies.
 
         With `clear`, it also clears dead values, which attenders that share a tile cannot.
         """
-        sources, lost = self._find(request, tile, lost)
-        for side, ring in self.buffers.loaded.items():
-            tile_smem, filled = ring.reserve(tile.step)
-            if side == "k":
-                self.buffers.lost[self._lost_slot(tile.step)] = lost
-            if side == "k" or not clear or self.buffers.widened:
-                self._copy(side, sources, ring.slot(tile.step), filled)
-                continue
-            slot, dirty = ring.slot(tile.step), self.reaches_outside(tile, tile.start, tile.stop)
-            self._copy(side, sources, slot, ring.filled.at[jnp.where(dirty, ring.depth, slot)])
-            pl.when(dirty)(functools.partial(self._clear_and_hand_on, tile, tile_smem, filled))
-        return lost
+        clear &= self.buffers.widened is None
+        dirty, lost = self.reaches_outside(tile, tile.start, tile.stop), self.buffers.lost
+        each = self.block_kv // self._copy_size // lost.shape[1]
 
-    def _clear_and_hand_on(self, tile: Tile, v_smem: Any, filled: Any) -> None:
+        def load_share(warp: Any) -> None:
+            copies = [self._find(request, tile, warp * each + i) for i in range(each)]
+            bad = functools.reduce(jnp.logical_or, (copy.bad for copy in copies))
+            before = lax.cond(tile.step > 0, lambda: lost[self._lost_slot(tile.step - 1), warp], lambda: jnp.int32(-1))
+            for side, ring in self.buffers.loaded.items():
+                _, filled = ring.reserve(tile.step)
+                slot = ring.slot(tile.step)
+                if side == "k":
+                    lost[self._lost_slot(tile.step), warp] = jnp.where(bad, tile.step, before)
+                elif clear:
+                    filled = ring.filled.at[jnp.where(dirty, ring.depth, slot)]
+                for copy in copies:
+                    self._start(side, copy, slot, filled)
+
+        if lost.shape[1] > 1:
+            plgpu.warp_map(load_share)
+        else:
+            load_share(0)
+        if clear:
+            pl.when(dirty)(lambda: self._clear_and_hand_on(tile))
+
+    def _clear_and_hand_on(self, tile: Tile) -> None:
         ring = self.buffers.loaded["v"]
         plgpu.barrier_wait(ring.filled.at[ring.depth])
-        self._clear_dead_values(tile, v_smem)
+        self._clear_dead_values(tile, ring.tile(tile.step))
         plgpu.commit_smem()
         for _ in range(self.block_kv // self._copy_size):
-            plgpu.barrier_arrive(filled)
+            plgpu.barrier_arrive(ring.filled.at[ring.slot(tile.step)])
 
-    def _find(self, request: jax.Array, tile: Tile, lost: jax.Array) -> tuple[Any, jax.Array]:
-        """Returns the page and offset of each of a tile's copies, and `lost`."""
+    def _find(self, request: jax.Array, tile: Tile, index: Any) -> Copy:
         spec, size = self.spec, self._copy_size
         # A copy with no live key repeats the nearest live one, which L2 then serves. So no
         # table entry or page outside [start, stop) is ever read.
         first, last = (lax.div(key, size) * size for key in (tile.start, tile.stop - 1))
-        sources = []
-        for i in range(self.block_kv // size):
-            key = jnp.clip(tile.origin + i * size, first, last)
-            entry = self.table_gmem[request, lax.div(key, spec.page_size)]
-            page = jnp.clip(entry, 0, spec.num_pages - 1)
-            lost |= (page != entry).astype(jnp.int32)
-            sources.append((page, lax.rem(key, spec.page_size)))
-        return sources, lost
+        key = jnp.clip(tile.origin + index * size, first, last)
+        entry = self.table_gmem[request, lax.div(key, spec.page_size)]
+        page = jnp.clip(entry, 0, spec.num_pages - 1)
+        return Copy(index, page, lax.rem(key, spec.page_size), page != entry)
 
-    def _copy(self, side: Side, sources: Any, slot: jax.Array, barrier: Any) -> None:
-        size, tile_smem = self._copy_size, self.buffers.loaded[side].tiles_smem.at[slot]
-        for i, (page, offset) in enumerate(sources):
-            rows = self.spec.row_index(side, page, pl.ds(offset, size), self.head)
-            source: Any = pool_of(self.cache_gmem, side).at[(*self._layer_index, *rows)]
-            plgpu.copy_gmem_to_smem(source, tile_smem.at[pl.ds(i * size, size)], barrier)
-            if side == "k":
-                self._load_scales(page, offset, (slot, i), barrier)
+    def _start(self, side: Side, copy: Copy, slot: jax.Array, barrier: Any) -> None:
+        size, tiles_smem = self._copy_size, self.buffers.loaded[side].tiles_smem
+        rows = self.spec.row_index(side, copy.page, pl.ds(copy.offset, size), self.head)
+        source: Any = pool_of(self.cache_gmem, side).at[(*self._layer_index, *rows)]
+        plgpu.copy_gmem_to_smem(source, tiles_smem.at[slot, pl.ds(copy.index * size, size)], barrier)
+        if side == "k":
+            self._load_scales(copy.page, copy.offset, (slot, copy.index), barrier)
 
     def _load_scales(self, page: jax.Array, offset: jax.Array, to: Any, filled: Any) -> None:
         for side, scales_smem in self.buffers.raw_scales.items():
@@ -247,9 +261,10 @@ class PageStream:
             return 1.0
         return scale[self.spec.scale_index(scale, self._layer_index, self.head)]
 
-    def was_lost(self, step: jax.Array) -> jax.Array:
-        """Attender: says whether the layer, or a page up to the tile just taken, was bad."""
-        lost = self.buffers.lost[self._lost_slot(step)] != 0
+    def was_lost(self, first: jax.Array, last: jax.Array) -> jax.Array:
+        """Attender: says whether the layer was bad, or a page in these steps, just taken."""
+        recent = self.buffers.lost.at[self._lost_slot(last)]
+        lost = functools.reduce(jnp.maximum, (recent[i] for i in range(recent.shape[0]))) >= first
         for given, used in zip(self.layer, self._layer_index, strict=True):
             lost |= given != used
         return lost

@@ -41,7 +41,8 @@ def gather_rows(ref: Any, rows: jax.Array, layout: Any = WIDE, *, interpret: boo
             [llvm.load(register, pointer) for pointer in _pointers(memref, row, tiled)]
             for row in _own_rows(rows)
         ]
-        values = np.array(by_row, dtype=object).T.reshape(tiled.registers_shape(shape))
+        values = np.empty(tiled.registers_shape(shape), dtype=object)
+        values.flat[_by_row(tiled, shape)] = np.array(by_row, dtype=object)
         return mgpu.FragmentedArray(_registers=values, _layout=tiled, _is_signed=None)
 
     return gather(ref, rows)
@@ -66,8 +67,8 @@ def scatter_rows(
     def scatter(_: Any, memref: Any, rows: Any, values: Any) -> None:
         if own is WGMMA and ref.dtype.itemsize == 2:
             values = _widen(values)
-        own_rows = _own_rows(rows)
-        for row, part in zip(own_rows, values.registers.reshape(-1, len(own_rows)).T, strict=True):
+        by_row = values.registers.ravel()[_by_row(values.layout, values.shape)]
+        for row, part in zip(_own_rows(rows), by_row, strict=True):
             with mgpu.when(arith.cmpi(arith.CmpIPredicate.sge, row, mgpu.c(0, row.type))):
                 for to, register in zip(_pointers(memref, row, values.layout), part, strict=True):
                     llvm.store(register, to)
@@ -95,6 +96,13 @@ def _widen(values: Any) -> Any:
     joined = np.array([mgpu.utils.vector_concat(list(four)) for four in wide], dtype=object)
     joined = joined.reshape(tiled.registers_shape(values.shape))
     return mgpu.FragmentedArray(_registers=joined, _layout=tiled, _is_signed=None)
+
+
+def _by_row(layout: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """Returns the numbers of a thread's registers, with a line for each of its rows."""
+    tiles = layout.registers_shape(shape)
+    across = tiles[1] if len(shape) == 2 else 1
+    return np.arange(np.prod(tiles)).reshape(tiles[0], across, -1).swapaxes(1, 2).reshape(-1, across)
 
 
 def _own_rows(rows: Any) -> list[Any]:

@@ -11,6 +11,7 @@ They meet at rings: those of `hopper.pages`, and one for the pieces. A ring's pr
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -27,7 +28,7 @@ from pallas_attn.hopper.launch import ROLE, launch_in_place, run_roles
 from pallas_attn.hopper.pages import PageStream, Tile
 from pallas_attn.hopper.ring import Ring, swizzled
 from pallas_attn.hopper.rows import gather_rows
-from pallas_attn.hopper.turns import Turns, draw_ticket
+from pallas_attn.hopper.tickets import draw_ticket
 from pallas_attn.prefill import tiling
 from pallas_attn.prefill.mosaic_merge import merge_pieces
 from pallas_attn.prefill.requests import Batch, Lengths, Padding, Requests
@@ -73,11 +74,10 @@ def _attend(
     paged, views = operands.page_table is not None, False
     if not paged:
         aligned = lengths.cu_q_lens is None and schedule.batch.max_kv_len % 8 == 0
-        aligned &= "unaligned" not in overlap.V
         size = contiguous.copy_size(spec, tiles.block_kv, aligned=aligned)
         spec = dataclasses.replace(spec, page_size=size)
         views = not aligned and not options.target.interpret
-    buffers = pages.declare(spec, cache, tiles.block_kv, depth=tiles.depth, attenders=tiles.attenders)
+    buffers = pages.declare(spec, cache, tiles.block_kv, depth=tiles.depth, wide_depth=2, attenders=tiles.attenders)
     if views:
         cache = jax.tree.map(lambda pool: contiguous.in_spans(spec, pool), cache)
         buffers = contiguous.add_views(spec, buffers, spec.page_size)
@@ -130,6 +130,7 @@ class _Block:
 
     def loader(self, table_gmem: Any) -> None:
         schedule, pieces = self.schedule, self.scratch.pieces
+        totals = schedule.totals(table_gmem)
 
         def announce(number: jax.Array, piece: Piece) -> None:
             piece_smem, filled = pieces.reserve(number)
@@ -139,14 +140,12 @@ class _Block:
 
         def load(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
             ticket, number, step = state
-            piece = schedule.piece(table_gmem, schedule.totals(table_gmem), ticket)
+            piece = schedule.piece(table_gmem, totals, ticket)
             announce(number, piece)
             stream, tiles = self._stream(piece), self._tiles(piece, step)
 
-            def load_tile(i: jax.Array, lost: jax.Array) -> jax.Array:
-                return stream.load(piece.request.source, tiles(i), lost, clear=True)
-
-            lax.fori_loop(0, piece.num_tiles, load_tile, jnp.int32(0))
+            source = piece.request.source
+            pl.loop(0, piece.num_tiles)(lambda i: stream.load(source, tiles(i), clear=True))
             ticket = draw_ticket(
                 schedule.counter(table_gmem),
                 pieces.tiles_smem.at[0, -1:],
@@ -156,11 +155,8 @@ class _Block:
             )
             return ticket, number + 1, step + piece.num_tiles
 
-        def more(state: tuple[jax.Array, ...]) -> jax.Array:
-            return state[0] < schedule.totals(table_gmem).num_tickets
-
         first = (lax.axis_index("worker"), jnp.int32(0), jnp.int32(0))
-        _, number, steps = lax.while_loop(more, load, first)
+        _, number, steps = lax.while_loop(lambda s: s[0] < totals.num_tickets, load, first)
         announce(number, _END)
         pieces.close(number + 1)
         for ring in self.stream.buffers.loaded.values():
@@ -180,69 +176,72 @@ class _Block:
 
     def attender(self, padding: Padding | None) -> None:
         schedule, count = self.schedule, self.schedule.block_q // ROWS
-        turns = Turns(1 if self._interpret or "noturns" in overlap.V else count, self.role)
-        turns.open()
         if padding is not None:
             heads, peers = schedule.num_kv_heads * schedule.group, schedule.num_workers * count
             rank = lax.axis_index("worker") * count + self.role
             write_padding(self.results, padding, heads, rank, peers, interpret=self._interpret)
 
-        def visit(number: jax.Array, step: jax.Array, q: jax.Array) -> jax.Array:
+        def visit(number: jax.Array, step: jax.Array, scale: Any) -> Any:
             piece = self._piece(number)
 
-            def attend() -> jax.Array:
-                state = self._attend(number, step, q, turns)
-                next_q = self._take_queries(number + 1)  # They arrive while the result is written.
+            def attend() -> Any:
+                state, next_q = self._attend(number, step, scale)
+                next_scale = self._stage(number + 1, next_q)  # Its fence would wait for the stores.
                 self._store(self._piece(number), state)
-                return next_q
+                return next_scale
 
-            def skip() -> jax.Array:
-                overlap.skip_tiles(self.stream, self._tiles(piece, step), piece.num_tiles, turns)
-                return self._take_queries(number + 1)
+            def skip() -> Any:
+                overlap.skip_tiles(self.stream, self._tiles(piece, step), piece.num_tiles)
+                return self._stage(number + 1, self._take_queries(number + 1))
 
             first_row = piece.first_row + self.role * ROWS
             return lax.cond(first_row < piece.request.q_len * schedule.group, attend, skip)
 
-        self._for_each_piece(visit, self._take_queries(jnp.int32(0)))
-
-    def _attend(self, number: jax.Array, step: jax.Array, q: jax.Array, turns: Turns) -> State:
-        piece, schedule = self._piece(number), self.schedule
-        request, stream, count = piece.request, self._stream(piece), piece.num_tiles
-        scale = self.options.scale * stream.head_scale("k")
-        if self.refs.scale is not None:
-            scale *= self.refs.scale[()]
-        fused = self.options.soft_cap is None and not stream.buffers.raw_scales
-        if fused and not (isinstance(scale, float) and scale > 0):
-            q *= jnp.sign(scale).astype(q.dtype)
-            scale = jnp.where(scale == 0, 1.0, jnp.abs(scale))
-
-        q_smem = self.scratch.q_smem.at[self.role]
-        start, stop = schedule.batch.visible(request, locate(schedule, piece, self._index)[0])
-        first, last = schedule.tokens(request, piece.first_row + self.role * ROWS, ROWS)
-        attender = Attender(
-            stream,
-            q_smem,
-            scale=scale * stage_queries(q, q_smem),
-            soft_cap=self.options.soft_cap,
-            visible=(None if self.from_zero else start, stop),
-            shared=(schedule.batch.visible(request, last)[0], schedule.batch.visible(request, first)[1]),
-            fused=fused,
-        )
-
-        def add_tiles() -> State:
-            tiles = self._tiles(piece, step)
-            running = overlap.add_tiles(attender, tiles, count, turns, interpret=self._interpret)
-            return attender.settle(running, stream.was_lost(step + count - 1))
-
-        return lax.cond(
-            count > 0, add_tiles, lambda: attender.settle(attender.start(), request.kv_len < 0)
-        )
+        self._for_each_piece(visit, self._stage(jnp.int32(0), self._take_queries(jnp.int32(0))))
 
     def _take_queries(self, number: jax.Array) -> jax.Array:
         """Waits for a piece, and starts to load this warpgroup's queries."""
         self.scratch.pieces.take(number)
         rows = locate(self.schedule, self._piece(number), self._index)[1]
         return gather_rows(self.refs.q, jnp.maximum(rows, 0), interpret=self._interpret)
+
+    def _stage(self, number: jax.Array, q: jax.Array) -> Any:
+        """Stores a piece's queries. Returns the scale of their scores, if it is not static."""
+        scale = self.options.scale * self._stream(self._piece(number)).head_scale("k")
+        if self.refs.scale is not None:
+            scale *= self.refs.scale[()]
+        if self._fused and not (isinstance(scale, float) and scale > 0):
+            q *= jnp.sign(scale).astype(q.dtype)
+            scale = jnp.where(scale == 0, 1.0, jnp.abs(scale))
+        scale *= stage_queries(q, self.scratch.q_smem.at[self.role])
+        return None if isinstance(scale, float) else scale
+
+    def _attend(self, number: jax.Array, step: jax.Array, scale: Any) -> tuple[State, jax.Array]:
+        """Returns a piece's state, and the next one's queries."""
+        piece, schedule, batch = self._piece(number), self.schedule, self.schedule.batch
+        request, stream, count = piece.request, self._stream(piece), piece.num_tiles
+        start, stop = batch.visible(request, locate(schedule, piece, self._index)[0])
+        first, last = schedule.tokens(request, piece.first_row + self.role * ROWS, ROWS)
+        attender = Attender(
+            stream,
+            self.scratch.q_smem.at[self.role],
+            scale=self.options.scale if scale is None else scale,
+            soft_cap=self.options.soft_cap,
+            visible=(None if self.from_zero else start, stop),
+            shared=(batch.visible(request, last)[0], batch.visible(request, first)[1]),
+            fused=self._fused,
+        )
+        take_next = functools.partial(self._take_queries, number + 1)
+
+        def some_keys() -> tuple[State, jax.Array]:
+            tiles, interpret = self._tiles(piece, step), self._interpret
+            running, q = overlap.add_tiles(attender, tiles, count, take_next, interpret=interpret)
+            return attender.settle(running, stream.was_lost(step, step + count - 1)), q
+
+        def no_keys() -> tuple[State, jax.Array]:
+            return attender.settle(attender.start(), request.kv_len < 0), take_next()
+
+        return lax.cond(count > 0, some_keys, no_keys)
 
     def _store(self, piece: Piece, state: State) -> None:
         (out, lse, partials), interpret = self.results, self._interpret
@@ -263,6 +262,10 @@ class _Block:
     @property
     def _interpret(self) -> bool:
         return self.options.target.interpret
+
+    @property
+    def _fused(self) -> bool:
+        return self.options.soft_cap is None and not self.stream.buffers.raw_scales
 
     @property
     def _index(self) -> jax.Array:

@@ -1,7 +1,7 @@
 """The second launch of Mosaic prefill: it finishes the items that were split.
 
 Its blocks are dealt out among the scratch slots in use. So an item has blocks in proportion to its
-parts, and they share out its rows, one for each warp.
+parts, and they share out its rows.
 """
 
 from typing import Any
@@ -18,15 +18,15 @@ from pallas_attn.merge.mosaic import RowBlock
 from pallas_attn.prefill.rows import locate
 from pallas_attn.prefill.schedule import Schedule
 
-_ROWS = 4
-_BLOCKS_PER_WORKER = 4  # At least the slots for each, and few enough to run all at once.
+import os
+_BLOCKS_PER_WORKER = int(os.environ.get("BW", 4))  # At least the slots for each, and few enough to run all at once.
 
 
 def merge_pieces(
     options: Options, schedule: Schedule, table: jax.Array, results: Results, sinks: Any
 ) -> tuple[jax.Array, jax.Array | None]:
     """Returns the output and log-sum-exp, with the split items written in among the others."""
-    block = RowBlock(_ROWS, options.spec.head_dim)
+    few, many = (RowBlock(rows, options.spec.head_dim) for rows in (4, 16))
     num_blocks = _BLOCKS_PER_WORKER * schedule.num_workers
 
     def merge_splits(inputs: Any, outputs: tuple[Any, Any], _: None) -> None:
@@ -42,18 +42,21 @@ def merge_pieces(
             rank, peers = piece.part * per_slot + lax.rem(index, per_slot), piece.parts * per_slot
             rows = lax.min(piece.request.q_len * schedule.group - piece.first_row, schedule.block_q)
 
-            @pl.loop(0, cdiv(lax.max(cdiv(rows, _ROWS) - rank, 0), peers))
-            def _(i: jax.Array) -> None:
-                first = (rank + i * peers) * _ROWS
+            def merge(block: RowBlock) -> None:
+                @pl.loop(0, cdiv(lax.max(cdiv(rows, block.rows) - rank, 0), peers))
+                def _(i: jax.Array) -> None:
+                    first, first_slot = (rank + i * peers) * block.rows, slot - piece.part
 
-                def read(part: jax.Array) -> Any:
-                    return block.load_state(partials_gmem, slot - piece.part + part, block.index(first))
+                    def read(part: jax.Array) -> Any:
+                        return block.load_state(partials_gmem, first_slot + part, block.index(first))
 
-                state = block.fold(read, piece.parts, schedule.num_slots)
-                own = first + registers.iota((_ROWS,), 0, block.layout.reduce(1))
-                to = locate(schedule, piece, own)[1]
-                interpret = options.target.interpret
-                finish.store_result(*outputs, to, state, sinks_gmem, block.layout, interpret=interpret)
+                    state = block.fold(read, piece.parts, schedule.num_slots)
+                    own = first + registers.iota((block.rows,), 0, block.layout.reduce(1))
+                    to, interpret = locate(schedule, piece, own)[1], options.target.interpret
+                    finish.store_result(*outputs, to, state, sinks_gmem, block.layout, interpret=interpret)
+
+            # Fewer rows at a time leave registers for the loads of more parts.
+            lax.cond(rows > few.rows * peers, lambda: merge(many), lambda: merge(few))
 
     return launch_in_place(
         merge_splits,

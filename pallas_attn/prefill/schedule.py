@@ -112,8 +112,15 @@ class Schedule:
             least = jnp.where(items > 0, jnp.minimum(shortest, longest), 2**24).min()
             totals = self._split_tail(long_tickets, (items * splits).sum(), least)
         columns = (*(field[order] for field in requests), *_Entry(starts[:-1], splits[order]))
-        ends = (*totals, *[self.num_workers] * (len(columns) - len(totals)))
-        return jnp.stack([jnp.append(*pair) for pair in zip(columns, ends, strict=True)], axis=1)
+        # Selecting makes this one launch with no branches. Concatenating takes twice as long.
+        size, column = self.batch.size, jnp.arange(len(columns))
+        row = jnp.arange(size + 1)[:, None]
+        table = jnp.full((size + 1, len(columns)), self.num_workers)
+        for i, field in enumerate(columns):
+            table = jnp.where((row < size) & (column == i), field[jnp.minimum(row, size - 1)], table)
+        for i, total in enumerate(totals):
+            table = jnp.where((row == size) & (column == i), total, table)
+        return table
 
     def _split_tail(self, long_tickets: jax.Array, count: jax.Array, tiles: jax.Array) -> Totals:
         """Finds the split that ends the last wave soonest, if its items have so many `tiles`."""

@@ -30,14 +30,14 @@ class Tiling(NamedTuple):
 # By head size. An attender holds 64 rows of output, scores and weights at once.
 _WIDE = {
     64: Tiling(3, 128, 4, (160, 32)),
-    128: Tiling(2, 128, 3, (232, 40)),
+    128: Tiling(2, 128, 3, (224, 56)),
     256: Tiling(2, 64, 2, (232, 40)),
 }
-_CAPPED_64 = Tiling(2, 128, 4, (232, 40))  # A cap needs more registers than three attenders have.
+_CAPPED_64 = Tiling(2, 128, 4, (224, 56))  # A cap needs more registers than three attenders have.
 _FP8 = {
     64: Tiling(2, 128, 2, (192, 56, 72)),
     128: Tiling(2, 64, 2, (192, 56, 72)),
-    256: Tiling(1, 64, 2, (256, 80, 168)),
+    256: Tiling(1, 64, 1, (256, 80, 168)),
 }
 
 

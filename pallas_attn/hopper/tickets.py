@@ -1,18 +1,12 @@
-"""Taking turns: among the blocks of a launch for work, and within one for the tensor cores."""
+"""Sharing work among the blocks of a launch, as each falls free."""
 
-import dataclasses
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm, memref
-
-_SCALAR = plgpu.Layout.WG_SPLAT
-_FIRST_BARRIER = 8  # Mosaic's own named barriers are 0, and one for each warpgroup.
 
 
 def draw_ticket(
@@ -38,32 +32,3 @@ def draw_ticket(
 
     draw(counter_gmem, ticket_smem)
     return ticket_smem[0]
-
-
-@dataclasses.dataclass(frozen=True)
-class Turns:
-    """A baton that the first `count` warpgroups hand round. It orders work and guards no data."""
-
-    count: int
-    own: jax.Array
-
-    def open(self) -> None:
-        """Gives the baton to the first warpgroup."""
-        lax.cond(self.own == self.count - 1, self.give, lambda: None)
-
-    def take(self) -> None:
-        """Waits for the baton."""
-        self._signal("sync", self.own)
-
-    def give(self) -> None:
-        """Hands the baton to the next warpgroup."""
-        self._signal("arrive", lax.rem(self.own + 1, self.count))
-
-    def _signal(self, action: str, role: jax.Array) -> None:
-        @plgpu.inline_mgpu(arg_types=(_SCALAR(()),))
-        def signal(_: Any, barrier: Any) -> None:
-            ptx = f"bar.{action} $0, 256;"
-            mgpu.utils.inline_ptx(ptx, barrier.registers.item(), has_side_effects=True)
-
-        if self.count > 1:
-            signal(role + _FIRST_BARRIER)
