@@ -129,7 +129,7 @@ class _Block:
             scale *= refs.scale[()]
 
         def attend(piece: Piece, step: jax.Array) -> None:
-            q = gather_rows(refs.q.at[piece.request], jnp.maximum(rows, 0), interpret=interpret)
+            q = gather_rows(refs.q.at[piece.request], jnp.maximum(rows, 0), registers.WIDE, interpret=interpret)
 
             def visible(token: jax.Array | int) -> tuple[jax.Array, jax.Array]:
                 start, stop = masks.visible_keys(piece.kv_len, q_len, token, options.window)

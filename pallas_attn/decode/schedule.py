@@ -20,7 +20,6 @@ from jax import lax
 from pallas_attn import masks
 from pallas_attn.checks import INT32_MAX
 from pallas_attn.masks import cdiv
-from pallas_attn.planning import running_sums
 
 Carry = TypeVar("Carry")
 
@@ -136,7 +135,7 @@ class Balanced:
         if self.batch.size <= MAX_UNTABLED_BATCH:
             return Tables(kv_lens)
         tiles = self._tiles(kv_lens)[1]
-        starts = running_sums(tiles + SURCHARGE)
+        starts = _running_sums(tiles + SURCHARGE)
         cuts = jnp.arange(self.num_workers) * self._share(starts[-1], tiles.max)
         first_requests = (starts[None, 1:-1] <= cuts[:, None]).sum(axis=1)
         return Tables(kv_lens, starts, first_requests, tiles.max() if self.max_splits else None)
@@ -206,6 +205,14 @@ class Balanced:
         first, last = self._workers(start_of(request), tiles, share)
         count = jnp.where(masks.within(job, first, last), last - first + 1, 0)
         return MergeJob(request, 2 * first, count, peers=last - first, rank=job - first)
+
+
+def _running_sums(x: jax.Array) -> jax.Array:
+    """Returns the sums of `x[:0]`, `x[:1]` and so on, up to all of `x`."""
+    if len(x) > 1024:
+        return jnp.cumulative_sum(x, include_initial=True)
+    # Quadratic, but XLA makes it one launch, and a cumsum three.
+    return jnp.where(jnp.tri(len(x) + 1, len(x), -1, bool), x[None], 0).sum(axis=1)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -8,7 +8,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn import softmax
-from pallas_attn.hopper.registers import WGMMA
+from pallas_attn.hopper.registers import ROWS, WGMMA
 from pallas_attn.hopper.rows import gather_rows, scatter_rows
 from pallas_attn.softmax import State
 
@@ -27,19 +27,20 @@ def store_result(
     sinks = None
     if sinks_gmem is not None:
         heads = lax.rem(jnp.maximum(rows, 0), sinks_gmem.shape[0])
-        sinks = gather_rows(sinks_gmem, heads, layout, interpret=interpret)
+        sinks = gather_rows(sinks_gmem, heads, layout.reduce(1), interpret=interpret)
 
     def spread(x: jax.Array, like: jax.Array) -> jax.Array:
         return plgpu.layout_cast(softmax.per_row(x, like), layout)
 
-    for ref, value in zip((out_gmem, lse_gmem), softmax.finish(state, sinks, spread), strict=True):
-        if ref is not None:
-            scatter_rows(ref, rows, value.astype(ref.dtype), layout, interpret=interpret)
+    out, lse = softmax.finish(state, sinks, spread)
+    scatter_rows(out_gmem, rows, out.astype(out_gmem.dtype), layout, interpret=interpret)
+    if lse_gmem is not None:
+        scatter_rows(lse_gmem, rows, lse, layout.reduce(1), interpret=interpret)
 
 
 def store_partial(
     partials_gmem: State, slot: jax.Array, rows: jax.Array, state: State, *, interpret: bool
 ) -> None:
     """Leaves a state in the given rows of a scratch slot, skipping negative ones."""
-    for ref, value in zip(partials_gmem, state, strict=True):
-        scatter_rows(ref.at[slot], rows, value, interpret=interpret)
+    for ref, value, layout in zip(partials_gmem, state, (WGMMA, ROWS, ROWS), strict=True):
+        scatter_rows(ref.at[slot], rows, value, layout, interpret=interpret)

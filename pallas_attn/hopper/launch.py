@@ -22,6 +22,7 @@ def launch(
     scratch: Any = None,
     grid: dict[str, int],
     num_roles: int = 1,
+    reduces_across_warps: bool = False,
     target: Target,
 ) -> Any:
     """Runs `body(input_refs, output_refs, scratch_refs)` on each warpgroup of each block.
@@ -49,7 +50,7 @@ def launch(
         kernel_name="_".join([body.__name__, *map(str, grid.values())]),
         compiler_params=plgpu.CompilerParams(
             approx_math=True,
-            reduction_scratch_bytes=0,  # Nothing is reduced across warps.
+            reduction_scratch_bytes=1024 * reduces_across_warps,
             unsafe_no_auto_barriers=True,
             lowering_semantics=plgpu.LoweringSemantics.Lane,
         ),

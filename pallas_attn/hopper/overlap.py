@@ -15,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn.hopper.attend import Attender, Running
-from pallas_attn.hopper.pages import PageStream, Tile
+from pallas_attn.hopper.pages import PageStream, Tile, V
 
 Tiles = Callable[[jax.Array | int], Tile]
 
@@ -58,7 +58,7 @@ def add_tiles(
     first = weights, _, running = weigh(tiles(0), attender.scores(tiles(0)), start)
     carry = attender.rounded(weights), running.with_acc(start.state.acc)
     weights, running = lax.fori_loop(1, count, step, carry)
-    fetched = prefetch() if attender.q_smem.shape[1] < 256 else None  # Registers would spill.
+    fetched = prefetch() if attender.q_smem.shape[1] < 256 and "nopre" not in V else None  # Registers would spill.
     running = attender.add_values(last, values.tile(last.step), weights, running)
     return running, prefetch() if fetched is None else fetched
 

@@ -21,21 +21,18 @@ from pallas_attn.hopper.registers import WGMMA, WIDE
 from pallas_attn.hopper.versions import READ_ONLY
 
 
-def gather_rows(ref: Any, rows: jax.Array, layout: Any = WIDE, *, interpret: bool) -> jax.Array:
-    """Returns `ref[rows]` for a contiguous `[N]` or `[N, D]` reference.
-
-    `layout` is that of a matrix with these rows.
-    """
+def gather_rows(ref: Any, rows: jax.Array, layout: Any, *, interpret: bool) -> jax.Array:
+    """Returns `ref[rows]` in the given layout, for a contiguous `[N]` or `[N, D]` reference."""
     if interpret:
         return ref[...][rows]
-    shape, own = (len(rows), *ref.shape[1:]), layout if ref.ndim == 2 else layout.reduce(1)
+    shape = (len(rows), *ref.shape[1:])
 
     @plgpu.inline_mgpu(
-        arg_types=(READ_ONLY, layout.reduce(1)),
-        return_type=plgpu.ShapeDtypeStruct(shape, ref.dtype, own),
+        arg_types=(READ_ONLY, layout.reduce(1) if ref.ndim == 2 else layout),
+        return_type=plgpu.ShapeDtypeStruct(shape, ref.dtype, layout),
     )
     def gather(_: Any, memref: Any, rows: Any) -> Any:
-        tiled = own.to_mgpu()
+        tiled, signed = layout.to_mgpu(), mgpu.utils.is_signed(ref.dtype)
         register = tiled.registers_element_type(memref.type.element_type)
         by_row = [
             [llvm.load(register, pointer) for pointer in _pointers(memref, row, tiled)]
@@ -43,13 +40,13 @@ def gather_rows(ref: Any, rows: jax.Array, layout: Any = WIDE, *, interpret: boo
         ]
         values = np.empty(tiled.registers_shape(shape), dtype=object)
         values.flat[_by_row(tiled, shape)] = np.array(by_row, dtype=object)
-        return mgpu.FragmentedArray(_registers=values, _layout=tiled, _is_signed=None)
+        return mgpu.FragmentedArray(_registers=values, _layout=tiled, _is_signed=signed)
 
     return gather(ref, rows)
 
 
 def scatter_rows(
-    ref: Any, rows: jax.Array, values: jax.Array, layout: Any = WGMMA, *, interpret: bool
+    ref: Any, rows: jax.Array, values: jax.Array, layout: Any, *, interpret: bool
 ) -> None:
     """Sets `ref[rows] = values` in a contiguous reference, skipping negative rows."""
     if interpret:
@@ -61,11 +58,11 @@ def scatter_rows(
 
         return
 
-    own = layout if ref.ndim == 2 else layout.reduce(1)
+    by_rows = layout.reduce(1) if ref.ndim == 2 else layout
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), layout.reduce(1), own))
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), by_rows, layout))
     def scatter(_: Any, memref: Any, rows: Any, values: Any) -> None:
-        if own is WGMMA and ref.dtype.itemsize == 2:
+        if layout is WGMMA and ref.dtype.itemsize == 2:
             values = _widen(values)
         by_row = values.registers.ravel()[_by_row(values.layout, values.shape)]
         for row, part in zip(_own_rows(rows), by_row, strict=True):

@@ -10,7 +10,7 @@ from pallas_attn import backends, boundary, call, checks
 from pallas_attn.backends import Backend
 from pallas_attn.cache import PagedKVCache, describe
 from pallas_attn.prefill import arguments, xla
-from pallas_attn.prefill.requests import Batch, Lengths
+from pallas_attn.prefill.requests import MAX_TOKENS, Batch, Lengths
 
 
 class _Keywords(call.Keywords, total=False):
@@ -218,7 +218,7 @@ def paged_prefill(
         return_lse=return_lse,
         layer=layer,
     )
-    capacity = min(table.shape[1] * spec.page_size, arguments.MAX_TOKENS)
+    capacity = min(table.shape[1] * spec.page_size, MAX_TOKENS)
     batch = Batch(len(lens), len(q), capacity, arguments.causal(causal, window), options.window)
     chosen = backends.choose("paged_prefill", backend, options.target, _unfit(options, operands))
     return _run(chosen, options, batch, operands, Lengths(offsets, kv_lens=lens))

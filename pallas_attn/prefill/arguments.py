@@ -10,9 +10,7 @@ from jax.typing import ArrayLike
 
 from pallas_attn import checks
 from pallas_attn.cache import PagedKVCache
-from pallas_attn.prefill.requests import Lengths
-
-MAX_TOKENS = 2**30  # Leaves room in int32 for a position plus a tile or a window.
+from pallas_attn.prefill.requests import MAX_TOKENS, Lengths
 
 
 def causal(value: Any, window: Any) -> bool:

@@ -31,7 +31,8 @@ from pallas_attn.hopper.rows import gather_rows
 from pallas_attn.hopper.tickets import draw_ticket
 from pallas_attn.prefill import tiling
 from pallas_attn.prefill.mosaic_merge import merge_pieces
-from pallas_attn.prefill.requests import Batch, Lengths, Padding, Requests
+from pallas_attn.prefill.mosaic_plan import tabulate
+from pallas_attn.prefill.requests import Batch, Lengths, Requests
 from pallas_attn.prefill.rows import locate, write_padding
 from pallas_attn.prefill.schedule import Piece, Schedule
 from pallas_attn.prefill.tiling import ROWS
@@ -53,9 +54,8 @@ def prefill(
     """Returns the output, and the log-sum-exp or None."""
     options, batch = static
     schedule = tiling.schedule(options, batch, operands, lengths)
-    requests, padding = batch.describe(lengths)
-    table = schedule.plan(requests)
-    results, table = _attend(options, schedule, operands, lengths, table, padding)
+    table = tabulate(schedule, lengths, options.target)
+    results, table = _attend(options, schedule, operands, lengths, table)
     if results.partials is None:
         return results.out, results.lse
     return merge_pieces(options, schedule, table, results, operands.sinks)
@@ -67,7 +67,6 @@ def _attend(
     operands: Operands,
     lengths: Lengths,
     table: jax.Array,
-    padding: Padding | None,
 ) -> tuple[Results, jax.Array]:
     spec, tiles, cache = options.spec, tiling.choose(options), operands.cache
     num_roles = tiles.attenders + len(tiles.registers) - 1
@@ -83,7 +82,7 @@ def _attend(
         buffers = contiguous.add_views(spec, buffers, spec.page_size)
 
     def prefill(inputs: tuple[Operands, Any], outputs: Any, scratch: _Scratch) -> None:
-        (refs, padding), (results, table) = inputs, outputs
+        (refs, lengths), (results, table) = inputs, outputs
         layer = tuple(ref[()] for ref in refs.layer)
         common = (spec, refs.cache, refs.page_table, layer, jnp.int32(0))
         if paged:
@@ -93,7 +92,7 @@ def _attend(
             stream = contiguous.ContiguousStream(*common, *unpacked)
         from_zero = options.window is None and lengths.kv_starts is None
         block = _Block(options, schedule, refs, results, stream, scratch, lax.axis_index(ROLE), from_zero)
-        roles = [lambda: block.attender(padding), lambda: block.loader(table), block.widener]
+        roles = [lambda: block.attender(lengths, table), lambda: block.loader(table), block.widener]
         run_roles(roles[: len(tiles.registers)], tiles.registers)
 
     q = operands.q.reshape(-1, spec.head_dim)
@@ -102,7 +101,7 @@ def _attend(
     results = jax.tree.map(lambda x: lax.empty(x.shape, x.dtype), Results.declare(options, q, partial_rows))
     return launch_in_place(
         prefill,
-        (operands._replace(q=q, cache=cache), padding),
+        (operands._replace(q=q, cache=cache), lengths),
         (results, table),
         scratch=_Scratch(
             swizzled((tiles.attenders, ROWS, spec.head_dim), jnp.float16 if buffers.widened else q.dtype),
@@ -147,7 +146,7 @@ class _Block:
             source = piece.request.source
             pl.loop(0, piece.num_tiles)(lambda i: stream.load(source, tiles(i), clear=True))
             ticket = draw_ticket(
-                schedule.counter(table_gmem),
+                table_gmem.at[-1:],
                 pieces.tiles_smem.at[0, -1:],
                 ticket,
                 schedule.num_workers,
@@ -174,18 +173,21 @@ class _Block:
         for ring in self.stream.operands.values():
             ring.close(steps)
 
-    def attender(self, padding: Padding | None) -> None:
-        schedule, count = self.schedule, self.schedule.block_q // ROWS
-        if padding is not None:
-            heads, peers = schedule.num_kv_heads * schedule.group, schedule.num_workers * count
-            rank = lax.axis_index("worker") * count + self.role
-            write_padding(self.results, padding, heads, rank, peers, interpret=self._interpret)
+    def attender(self, lengths: Lengths, table_gmem: Any) -> None:
+        schedule = self.schedule
+        if lengths.cu_q_lens is not None or lengths.q_lens is not None:
+            rank = self.role * schedule.num_workers + lax.axis_index("worker")
+            in_order = schedule.totals(table_gmem).in_order != 0
+            write_padding(schedule, lengths, in_order, self.results, rank, interpret=self._interpret)
 
         def visit(number: jax.Array, step: jax.Array, scale: Any) -> Any:
             piece = self._piece(number)
 
             def attend() -> Any:
                 state, next_q = self._attend(number, step, scale)
+                if "late" in pages.V:
+                    self._store(self._piece(number), state)
+                    return self._stage(number + 1, next_q)
                 next_scale = self._stage(number + 1, next_q)  # Its fence would wait for the stores.
                 self._store(self._piece(number), state)
                 return next_scale
@@ -203,7 +205,7 @@ class _Block:
         """Waits for a piece, and starts to load this warpgroup's queries."""
         self.scratch.pieces.take(number)
         rows = locate(self.schedule, self._piece(number), self._index)[1]
-        return gather_rows(self.refs.q, jnp.maximum(rows, 0), interpret=self._interpret)
+        return gather_rows(self.refs.q, jnp.maximum(rows, 0), registers.WIDE, interpret=self._interpret)
 
     def _stage(self, number: jax.Array, q: jax.Array) -> Any:
         """Stores a piece's queries. Returns the scale of their scores, if it is not static."""

@@ -1,12 +1,28 @@
-"""One description of a batch, whether it came dense, packed or paged."""
+"""One description of a batch, whether it came dense, packed or paged.
+
+The same code runs on arrays in XLA, and on register arrays in the planning kernel.
+"""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from pallas_attn import masks
+
+MAX_TOKENS = 2**30  # Leaves room in int32 for a position plus a tile or a window.
+
+
+class Lengths(NamedTuple):
+    """The caller's lengths and offsets. Each kind of batch has only some."""
+
+    cu_q_lens: Any = None
+    cu_kv_lens: Any = None
+    q_lens: Any = None
+    kv_lens: Any = None
+    kv_starts: Any = None
 
 
 class Requests(NamedTuple):
@@ -20,23 +36,6 @@ class Requests(NamedTuple):
     source: Any  # The request's row of the page table, or else the index of its key 0.
     kv_start: Any
     kv_len: Any  # Negative if the lengths did not fit the arrays, so that the result is NaN.
-
-
-class Padding(NamedTuple):
-    """The queries of no request. q is equal runs, and all but the first `live[i]` of run i."""
-
-    live: Any
-    value: Any  # A float32 scalar: 0, or NaN if the offsets could not be understood.
-
-
-class Lengths(NamedTuple):
-    """The caller's lengths and offsets. Each kind of batch has only some."""
-
-    cu_q_lens: Any = None
-    cu_kv_lens: Any = None
-    q_lens: Any = None
-    kv_lens: Any = None
-    kv_starts: Any = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,37 +56,38 @@ class Batch:
     causal: bool
     window: int | None
 
-    def describe(self, lengths: Lengths) -> tuple[Requests, Padding | None]:
-        """Returns the requests, and the padding if there can be any."""
-        index, zeros = jnp.arange(self.size), jnp.zeros(self.size, jnp.int32)
+    def describe(
+        self,
+        lengths: Lengths,
+        index: jax.Array,
+        take: Callable[[Any, jax.Array], jax.Array] = lambda array, index: array[index],
+    ) -> tuple[Requests, Any]:
+        """Returns the requests, which `index` lists, and whether their offsets are in order.
+
+        If they are not, no request has a query.
+        """
+
+        def length(given: Any, default: int) -> jax.Array:
+            return index * 0 + default if given is None else jnp.maximum(take(given, index), 0)
+
+        def ranges(offsets: Any, end: int) -> tuple[jax.Array, jax.Array, jax.Array]:
+            start, stop = take(offsets, index), take(offsets, index + 1)
+            wrong = (stop < start) | (stop > end) | ((index == 0) & (start != 0))
+            return start, stop - start, jnp.where(wrong, 1, 0).max() == 0
+
+        kv_start = jnp.minimum(length(lengths.kv_starts, 0), MAX_TOKENS)
+        q_len, kv_len = length(lengths.q_lens, self.max_q_len), length(lengths.kv_lens, self.max_kv_len)
+        kv_len = jnp.where((q_len > self.max_q_len) | (kv_len > self.max_kv_len), -1, kv_len)
         if lengths.cu_q_lens is None:
-            return self._describe_dense(lengths, index, zeros)
-        valid = _in_order(lengths.cu_q_lens, self.max_q_len)
-        if lengths.kv_lens is not None:
-            source, kv_lens = index, self._checked(lengths.kv_lens)
-        else:
-            keys = lengths.cu_q_lens if lengths.cu_kv_lens is None else lengths.cu_kv_lens
-            valid &= _in_order(keys, self.max_kv_len)
-            source, kv_lens = keys[:-1], jnp.diff(keys)
-        offsets = jnp.where(valid, lengths.cu_q_lens, 0)
-        padding = Padding(offsets[-1:], jnp.where(valid, jnp.float32(0), jnp.nan))
-        return Requests(offsets[:-1], jnp.diff(offsets), source, zeros, kv_lens), padding
+            q_start, source = index * self.max_q_len, index * self.max_kv_len
+            return Requests(q_start, jnp.minimum(q_len, self.max_q_len), source, kv_start, kv_len), True
 
-    def _describe_dense(
-        self, lengths: Lengths, index: jax.Array, zeros: jax.Array
-    ) -> tuple[Requests, Padding | None]:
-        q_lens, kv_lens, kv_starts = (
-            zeros + default if given is None else jnp.maximum(given, 0)
-            for given, default in zip(lengths[2:], (self.max_q_len, self.max_kv_len, 0), strict=True)
-        )
-        kv_lens = jnp.where(q_lens > self.max_q_len, -1, self._checked(kv_lens))
-        q_lens, kv_starts = jnp.minimum(q_lens, self.max_q_len), jnp.minimum(kv_starts, 2**30)
-        starts, sources = index * self.max_q_len, index * self.max_kv_len
-        padding = None if lengths.q_lens is None else Padding(q_lens, jnp.float32(0))
-        return Requests(starts, q_lens, sources, kv_starts, kv_lens), padding
-
-    def _checked(self, kv_lens: jax.Array) -> jax.Array:
-        return jnp.where(kv_lens > self.max_kv_len, -1, jnp.maximum(kv_lens, 0))
+        (q_start, q_len, in_order), source = ranges(lengths.cu_q_lens, self.max_q_len), index
+        if lengths.kv_lens is None:
+            offsets = lengths.cu_q_lens if lengths.cu_kv_lens is None else lengths.cu_kv_lens
+            source, kv_len, keys_in_order = ranges(offsets, self.max_kv_len)
+            in_order &= keys_in_order
+        return Requests(q_start, jnp.where(in_order, q_len, 0), source, kv_start, kv_len), in_order
 
     def visible(self, request: Requests, token: Any) -> tuple[jax.Array, jax.Array]:
         """Returns the range of keys that a request's query number `token` sees."""
@@ -95,8 +95,3 @@ class Batch:
         token = token if self.causal else token * 0 + (request.q_len - 1)
         start, stop = masks.visible_keys(request.kv_len, request.q_len, token, self.window)
         return jnp.maximum(start, request.kv_start), stop
-
-
-def _in_order(offsets: jax.Array, end: int) -> jax.Array:
-    """Says whether offsets start at 0, never fall, and stay within `end`."""
-    return (offsets[0] == 0) & (offsets[:-1] <= offsets[1:]).all() & (offsets[-1] <= end)

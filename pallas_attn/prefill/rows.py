@@ -1,7 +1,5 @@
 """A piece's query rows inside a kernel: where they lie, and how their results are written."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -11,8 +9,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_attn.call import Results
 from pallas_attn.hopper import registers
 from pallas_attn.hopper.rows import scatter_rows
-from pallas_attn.masks import ceil_div
-from pallas_attn.prefill.requests import Padding
+from pallas_attn.masks import cdiv, ceil_div, within
+from pallas_attn.prefill.requests import Lengths
 from pallas_attn.prefill.schedule import Piece, Schedule
 from pallas_attn.prefill.tiling import ROWS
 
@@ -26,26 +24,37 @@ def locate(schedule: Schedule, piece: Piece, index: jax.Array) -> tuple[jax.Arra
 
 
 def write_padding(
-    results: Results, padding: Padding, heads: int, rank: jax.Array, peers: int, *, interpret: bool
+    schedule: Schedule,
+    lengths_gmem: Lengths,
+    in_order: jax.Array,
+    results: Results,
+    rank: jax.Array,
+    *,
+    interpret: bool,
 ) -> None:
-    """Writes a share of the rows that belong to no request. The warpgroup is `rank` of `peers`."""
-    (num_rows, head_dim), num_runs = results.out.shape, padding.live.shape[0]
-    run_rows = num_rows // num_runs
-    chunks = ceil_div(run_rows, ROWS)
+    """Attender number `rank` of the launch: writes its share of the rows of no request.
 
-    @pl.loop(0, lax.div(num_runs * chunks - rank + (peers - 1), peers))
+    Those end each row of a dense batch, or the whole of a packed one.
+    """
+    batch, packed = schedule.batch, lengths_gmem.cu_q_lens is not None
+    heads, peers = schedule.num_kv_heads * schedule.group, schedule.num_workers * schedule.block_q // ROWS
+    run_rows, chunks = batch.max_q_len * heads, ceil_div(batch.max_q_len * heads, ROWS)
+
+    @pl.loop(0, cdiv((1 if packed else batch.size) * chunks - rank, peers))
     def _(i: jax.Array) -> None:
         run, chunk = lax.div(rank + i * peers, chunks), lax.rem(rank + i * peers, chunks)
-        live_rows = padding.live[run] * heads
+        live = lengths_gmem.cu_q_lens[batch.size] if packed else lengths_gmem.q_lens[run]
+        live_rows = jnp.where(in_order, jnp.clip(live, 0, batch.max_q_len) * heads, 0)
 
         @pl.when((chunk + 1) * ROWS > live_rows)
         def _() -> None:
             index = chunk * ROWS + registers.iota((ROWS,), 0, registers.ROWS)
-            rows = jnp.where((index >= live_rows) & (index < run_rows), run * run_rows + index, -1)
-            value: Any = padding.value[()]
-            out = plgpu.layout_cast(jnp.full((ROWS, head_dim), value), registers.WIDE)
-            out = out.astype(results.out.dtype)
-            scatter_rows(results.out, rows, out, registers.WIDE, interpret=interpret)
-            if results.lse is not None:
-                lse = plgpu.layout_cast(jnp.full((ROWS,), value - jnp.inf), registers.ROWS)
-                scatter_rows(results.lse, rows, lse, interpret=interpret)
+            rows = jnp.where(within(index, live_rows, run_rows), run * run_rows + index, -1)
+            value = jnp.where(in_order, 0.0, jnp.nan)
+            for ref, fill, layout in (
+                (results.out, value, registers.WIDE),
+                (results.lse, value - jnp.inf, registers.ROWS),
+            ):
+                if ref is not None:
+                    full = plgpu.layout_cast(jnp.full((ROWS, *ref.shape[1:]), fill), layout)
+                    scatter_rows(ref, rows, full.astype(ref.dtype), layout, interpret=interpret)

@@ -9,11 +9,12 @@ Requests go longest first, and so do each one's items. Splitting the last wave k
 busy when the items are few and alike. Each piece of a split item leaves a partial result in a
 scratch slot, and those slots are consecutive.
 
-`plan` is an array program. The other methods are scalar programs that index its table one element
-at a time, so the same code runs on references inside a kernel and on arrays in a test.
+`plan` is an array program, which writes a table. `piece` is a scalar program that reads it one
+element at a time. Both run unchanged inside a kernel and on plain arrays.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -21,8 +22,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_attn.masks import cdiv
-from pallas_attn.planning import descending_order, running_sums
-from pallas_attn.prefill.requests import Batch, Requests
+from pallas_attn.prefill.requests import Batch, Lengths, Requests
 
 MIN_PIECE = 4  # Tiles. A shorter piece would cost more in partial results than it saves.
 _SPLIT_COST = 2  # What a piece's partial result costs, in tiles.
@@ -46,20 +46,30 @@ class Piece(NamedTuple):
     slot: Any  # Unused if the item has one part.
 
 
-class Totals(NamedTuple):
-    """The last row of a plan's table."""
-
-    long_tickets: Any
-    tail_start: Any  # The first ticket of the last wave,
-    tail_splits: Any  # and the parts that each of its items has.
-    num_tickets: Any
-
-
 class _Entry(NamedTuple):
     """What a row of the table holds, after its request's fields."""
 
     first_ticket: Any  # Counted as if the last wave were not split.
     splits: Any
+
+
+COLUMNS = len(Requests._fields) + len(_Entry._fields)
+
+
+class Totals(NamedTuple):
+    """What follows the table's rows."""
+
+    long_tickets: Any
+    tail_start: Any  # The first ticket of the last wave,
+    tail_splits: Any  # and the parts that each of its items has.
+    num_tickets: Any
+    in_order: Any  # Whether the caller's offsets are.
+    next_ticket: Any  # The workers count this up.
+
+
+# Given keys and counts, puts the largest key first and keeps ties in order. Returns each entry's
+# place in the line, and the sum of the counts before it.
+LineUp = Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,52 +104,56 @@ class Schedule:
         first_tile = lax.div(start, self.block_kv)
         return first_tile, jnp.where(start < stop, cdiv(stop, self.block_kv) - first_tile, 0)
 
-    def plan(self, requests: Requests) -> jax.Array:
-        """Returns the table: a row for each request, in the order of work, and then `Totals`."""
+    def tabulate(self, lengths: Lengths) -> jax.Array:
+        """Returns the flat table: a row for each request, in the order of work, and the totals."""
+
+        def line_up(keys: jax.Array, counts: jax.Array) -> tuple[jax.Array, jax.Array]:
+            order = jnp.argsort(-keys)
+            rank = jnp.argsort(order)
+            return rank, jnp.cumsum(counts[order])[rank] - counts
+
+        described = self.batch.describe(lengths, jnp.arange(self.batch.size))
+        rank, columns, totals = self.plan(*described, line_up)
+        rows = jnp.stack(columns, axis=1)
+        return jnp.append(rows.at[rank].set(rows), jnp.array(totals, jnp.int32))
+
+    def plan(
+        self, requests: Requests, in_order: Any, line_up: LineUp
+    ) -> tuple[jax.Array, tuple[jax.Array, ...], Totals]:
+        """Returns each request's place in the table, its columns there, and the totals."""
         blocks = self._num_blocks(requests)
         items = blocks * self.num_kv_heads
-        shortest, longest = (self._tiles(requests, b)[1] for b in (0 * blocks, blocks - 1))
-        average = jnp.where(items > 0, (shortest + longest) / 2, 0)
-        splits = jnp.ones_like(items)
+        first, last = (self._tiles(requests, block)[1] for block in (0 * blocks, blocks - 1))
+        average = jnp.where(items > 0, first + last, 0).astype(jnp.float32) / 2
+        splits = 0 * items + 1
         if self.may_split:
-            half_share = jnp.maximum((items * average).sum() / (2 * self.num_workers), MIN_PIECE)
+            work = (items.astype(jnp.float32) * average).sum()
+            half_share = jnp.maximum(work / (2 * self.num_workers), MIN_PIECE)
             splits = jnp.clip((average / half_share).astype(jnp.int32), 1, self.num_workers)
-        order = descending_order(average)
-        starts = running_sums((items * splits)[order])
-        totals = Totals(0, starts[-1], 1, starts[-1])
-        if self.may_split:
-            long_tickets = jnp.where(splits > 1, items * splits, 0).sum()
-            least = jnp.where(items > 0, jnp.minimum(shortest, longest), 2**24).min()
-            totals = self._split_tail(long_tickets, (items * splits).sum(), least)
-        columns = (*(field[order] for field in requests), *_Entry(starts[:-1], splits[order]))
-        # Selecting makes this one launch with no branches. Concatenating takes twice as long.
-        size, column = self.batch.size, jnp.arange(len(columns))
-        row = jnp.arange(size + 1)[:, None]
-        table = jnp.full((size + 1, len(columns)), self.num_workers)
-        for i, field in enumerate(columns):
-            table = jnp.where((row < size) & (column == i), field[jnp.minimum(row, size - 1)], table)
-        for i, total in enumerate(totals):
-            table = jnp.where((row == size) & (column == i), total, table)
-        return table
+        rank, first_ticket = line_up(average, items * splits)
 
-    def _split_tail(self, long_tickets: jax.Array, count: jax.Array, tiles: jax.Array) -> Totals:
-        """Finds the split that ends the last wave soonest, if its items have so many `tiles`."""
-        tail = jnp.minimum(count % self.num_workers, count - long_tickets)
+        count, long_tickets = (items * splits).sum(), jnp.where(splits > 1, items * splits, 0).sum()
+        tail = jnp.minimum(lax.rem(count, self.num_workers), count - long_tickets)
+        shortest = jnp.where(items > 0, jnp.minimum(first, last), 2**24).min()
+        parts = self._tail_splits(tail, shortest, long_tickets) if self.may_split else 1
+        tickets = count + tail * (parts - 1)
+        totals = Totals(long_tickets, count - tail, parts, tickets, in_order, self.num_workers)
+        return rank, (*requests, *_Entry(first_ticket, splits)), totals
+
+    def _tail_splits(self, items: jax.Array, tiles: jax.Array, used_slots: jax.Array) -> jax.Array:
+        """Returns the split that ends a wave of `items` soonest, if they have so many `tiles`."""
         best, least = jnp.int32(1), tiles - _SPLIT_COST  # A split must also pay for the merge.
         for splits in range(2, _MAX_TAIL_SPLITS + 1):
-            cost = cdiv(tail * splits, self.num_workers) * (cdiv(tiles, splits) + _SPLIT_COST)
-            fits = (long_tickets + tail * splits <= self.num_slots) & (tiles >= MIN_PIECE * splits)
+            cost = cdiv(items * splits, self.num_workers) * (cdiv(tiles, splits) + _SPLIT_COST)
+            fits = (used_slots + items * splits <= self.num_slots) & (tiles >= MIN_PIECE * splits)
             better = fits & (cost < least)
             best, least = jnp.where(better, splits, best), jnp.where(better, cost, least)
-        return Totals(long_tickets, count - tail, best, count + tail * (best - 1))
+        return best
 
     def totals(self, table: Any) -> Totals:
-        """Reads a table's last row."""
-        return Totals(*(table[self.batch.size, i] for i in range(len(Totals._fields))))
-
-    def counter(self, table: Any) -> Any:
-        """Returns a reference to the next ticket to be drawn, which follows the totals."""
-        return table.at[self.batch.size, -1:]
+        """Reads the totals."""
+        first = self.batch.size * COLUMNS
+        return Totals(*(table[first + i] for i in range(len(Totals._fields))))
 
     def piece(self, table: Any, totals: Totals, ticket: jax.Array) -> Piece:
         """Returns the piece of a ticket below `totals.num_tickets`."""
@@ -180,8 +194,8 @@ class Schedule:
         row = jnp.int32(0)
         for bit in reversed(range((size - 1).bit_length())):
             probe = jnp.minimum(row + 2**bit, size - 1)
-            row = jnp.where(table[probe, column] <= place, probe, row)
-        fields = [table[row, i] for i in range(column + len(_Entry._fields))]
+            row = jnp.where(table[probe * COLUMNS + column] <= place, probe, row)
+        fields = [table[row * COLUMNS + i] for i in range(COLUMNS)]
         return Requests(*fields[:column]), _Entry(*fields[column:])
 
     def _item(self, request: Requests, item: jax.Array) -> tuple[jax.Array, jax.Array]:

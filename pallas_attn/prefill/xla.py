@@ -11,7 +11,6 @@ from jax import lax
 from pallas_attn import blockwise, masks
 from pallas_attn.append import find_slots
 from pallas_attn.call import Operands, Options
-from pallas_attn.planning import running_sums
 from pallas_attn.prefill.requests import Batch, Lengths, Requests
 
 _MAX_TOKENS = 256
@@ -24,14 +23,14 @@ def prefill(
     """Returns the output and the log-sum-exp."""
     (options, batch), q = static, operands.q
     (num_tokens, num_q_heads, _), spec = q.shape, options.spec
-    requests, padding = batch.describe(lengths)
+    requests, in_order = batch.describe(lengths, jnp.arange(batch.size))
     # A request wastes part of a block, so blocks are no longer than the average request.
     block_q = min(masks.ceil_div(num_tokens, batch.size), _MAX_TOKENS)
     block_kv = min(
         blockwise.block_size(spec, block_q * num_q_heads, _MAX_ELEMENTS),
         masks.max_live_keys(max(batch.max_kv_len, 1), block_q, batch.window),
     )
-    first_blocks = running_sums(masks.cdiv(requests.q_len, block_q))
+    first_blocks = jnp.cumulative_sum(masks.cdiv(requests.q_len, block_q), include_initial=True)
 
     def attend(block: jax.Array, results: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         index = (first_blocks[1:] <= block).sum()
@@ -52,7 +51,7 @@ def prefill(
             for result, x in zip(results, found, strict=True)
         )
 
-    fill = jnp.float32(0) if padding is None else padding.value
+    fill = jnp.where(in_order, jnp.float32(0), jnp.nan)
     out = jnp.full((num_tokens, num_q_heads, spec.value_dim), fill, q.dtype)
     lse = jnp.full((num_tokens, num_q_heads), fill - jnp.inf)
     return lax.fori_loop(0, first_blocks[-1], attend, (out, lse))
