@@ -1,4 +1,4 @@
-"""Times paged decode beside cuDNN, an XLA gather and a plain read of the same bytes."""
+"""Times prefill and paged decode beside cuDNN, plain XLA and a floor."""
 
 import argparse
 import concurrent.futures
@@ -22,9 +22,8 @@ except ImportError as error:
     raise SystemExit(f'{error}. Run pip install ".[bench]".') from None
 
 import pallas_attn as pa
-from bench import timing
-from bench.contenders import Contender, contenders, expected
-from bench.workloads import CASES, SMALL_CASES, Case
+from bench import decode, prefill, timing
+from bench.case import Case, Contender
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +31,7 @@ class Programs:
     """A case's compiled programs. A contender that cannot run has its reason instead."""
 
     inputs: Any
-    expected: Any
+    reference: Any
     runs: dict[str, tuple[Contender, Any] | str]
 
 
@@ -44,8 +43,7 @@ def compile_case(case: Case, on_gpu: bool) -> Programs:
         if isinstance(contender, str):
             return contender
         try:
-            argument = jax.eval_shape(contender.prepare, shapes)
-            return contender, jax.jit(contender.run).lower(argument).compile()
+            return contender, _compile(contender.run, jax.eval_shape(contender.prepare, shapes))
         except Exception as error:
             if not contender.is_peer:
                 raise
@@ -53,15 +51,30 @@ def compile_case(case: Case, on_gpu: bool) -> Programs:
 
     return Programs(
         jax.jit(case.inputs).lower().compile(),
-        jax.jit(expected).lower(shapes).compile(),
-        {name: build(found) for name, found in contenders(case, on_gpu=on_gpu).items()},
+        _compile(case.reference(), shapes),
+        {name: build(found) for name, found in case.contenders(on_gpu=on_gpu).items()},
     )
+
+
+_compiled: dict[Any, concurrent.futures.Future[Any]] = {}
+
+
+def _compile(function: Any, argument: Any) -> Any:
+    """Compiles each function once for each shape, however many threads ask."""
+    mine: concurrent.futures.Future[Any] = concurrent.futures.Future()
+    shared = _compiled.setdefault((function, str(argument)), mine)
+    if shared is mine:
+        try:
+            mine.set_result(jax.jit(function).lower(argument).compile())
+        except Exception as error:
+            mine.set_exception(error)
+    return shared.result()
 
 
 def run_case(case: Case, programs: Programs, on_gpu: bool) -> dict[str, Any]:
     """Times and checks each contender, and returns the case's row of the results."""
     inputs = programs.inputs()
-    want = programs.expected(inputs)
+    want = programs.reference(inputs)
     time = timing.time_on_gpu if on_gpu else timing.time_on_cpu
     times, not_run = {}, {}
     for name, run in programs.runs.items():
@@ -70,7 +83,7 @@ def run_case(case: Case, programs: Programs, on_gpu: bool) -> dict[str, Any]:
             continue
         contender, compiled = run
         taken, results = time(compiled, contender.prepare(inputs), case.live_bytes)
-        if not contender.attends or not (fault := timing.fault(results, want)):
+        if contender.is_floor or not (fault := timing.fault(map(contender.unpack, results), want)):
             times[name] = dataclasses.asdict(taken)
         elif contender.is_peer:
             not_run[name] = fault
@@ -81,6 +94,7 @@ def run_case(case: Case, programs: Programs, on_gpu: bool) -> dict[str, Any]:
         "case": case.name,
         "page_size": case.page_size,
         "bytes": case.live_bytes,
+        "flops": case.flops,
         "recorded_peer": case.recorded,
         "target_us": case.target,
         "times": times,
@@ -100,7 +114,9 @@ def versions() -> dict[str, str]:
 def main(argv: Sequence[str] | None = None) -> None:
     """Runs the command line."""
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("--only", default="", help='run the cases that contain this, as "depth"')
+    parser.add_argument(
+        "--only", nargs="+", default=[""], help='run the cases that contain these, as "depth"'
+    )
     parser.add_argument(
         "--out", type=pathlib.Path, default="build/bench.json", help="JSON to write"
     )
@@ -110,8 +126,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     on_gpu = device.platform == "gpu"
     if not on_gpu:
         print("No GPU: running small cases on the XLA back end. These times say nothing of a GPU.")
-    every = CASES if on_gpu else SMALL_CASES
-    if not (cases := [case for case in every if args.only in case.label]):
+    every = [*prefill.CASES, *decode.CASES] if on_gpu else prefill.SMALL_CASES + decode.SMALL_CASES
+    if not (cases := [case for case in every if any(x in case.label for x in args.only)]):
         labels = "".join(f"\n  {case.label}" for case in every)
         parser.error(f"--only {args.only!r} matches none of:{labels}")
     args.out.parent.mkdir(parents=True, exist_ok=True)

@@ -13,12 +13,15 @@ CURRENT = ROOT / "bench/results/h100.json"
 _PAGED_PEERS = ("cuDNN paged", "XLA gather")
 _PEERS = (*_PAGED_PEERS, "cuDNN dense")
 _HEADLINES = {
-    ("decode", "1 x 1024", 16): "1 request of 1024 keys, bf16",
-    ("decode", "1 x 32768", 16): "1 of 32768, bf16",
-    ("decode", "64 x 4096", 16): "64 of 4096, bf16",
-    ("decode", "256 x 1024", 16): "256 of 1024, bf16",
-    ("uneven", "200003 + 199 x 257", 128): "1 of 200003 beside 199 of 257, FP8",
-    ("depth", "1 x 16384", 64): "1 of 16384, fp16, head size 256",
+    ("prefill", "dense 4096", None): "Prefill 4096 tokens, head size 64",
+    ("prefill", "dense 8192, heads 32/8, D 128", None): "Prefill 8192, head size 128",
+    ("prefill", "4096 over 32768", 64): "Prefill 4096 over 32768 paged keys",
+    ("decode", "1 x 1024", 16): "Decode 1 request of 1024 keys, bf16",
+    ("decode", "1 x 32768", 16): "Decode 1 of 32768, bf16",
+    ("decode", "64 x 4096", 16): "Decode 64 of 4096, bf16",
+    ("decode", "256 x 1024", 16): "Decode 256 of 1024, bf16",
+    ("uneven", "200003 + 199 x 257", 128): "Decode 1 of 200003 beside 199 of 257, FP8",
+    ("depth", "1 x 16384", 64): "Decode 1 of 16384, fp16, head size 256",
 }
 
 
@@ -53,8 +56,9 @@ def _best_peer(row: dict[str, Any], names: tuple[str, ...]) -> tuple[float, str]
 
 def _cells(row: dict[str, Any]) -> dict[str, str]:
     times = {name: timing["us"] for name, timing in row["times"].items()}
-    cells = {"case": row["case"], "page": str(row["page_size"])}
-    cells |= {name: f"{us:.1f}" for name, us in times.items()}
+    cells = {"case": row["case"], "page": str(row["page_size"] or "-")}
+    for name, us in times.items():
+        cells[name] = f"{us:.1f}" + (f" ({row['flops'] / us / 1e6:.0f})" if row["flops"] else "")
     if row["recorded_peer"]:
         name, us = row["recorded_peer"]
         cells["recorded peer"] = f"{us:g} {name}"
@@ -66,14 +70,14 @@ def _cells(row: dict[str, Any]) -> dict[str, str]:
 
 
 def headline(results: dict[str, Any]) -> str:
-    """Returns the README's table: a few cases, each beside the best peer that reads pages."""
+    """Returns the README's table: a few cases, each beside the best peer that does the same job."""
     cells = []
     for row in results["rows"]:
         name = _HEADLINES.get((row["workload"], row["case"], row["page_size"]))
-        if name and (best := _best_peer(row, _PAGED_PEERS)):
+        if name and (best := _best_peer(row, _PAGED_PEERS if row["page_size"] else _PEERS)):
             us, peer = best
             cells.append((name, f"{row['times']['ours']['us']:.1f}", f"{us:.1f}", peer))
-    headers = ("Case", "pallas_attn", "Best paged peer", "Which")
+    headers = ("Case", "pallas_attn", "Best peer", "Which")
     return tabulate(cells, headers, tablefmt="github", disable_numparse=True) + "\n"
 
 

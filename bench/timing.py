@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import statistics
 import time
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 
 _ROTATION_BYTES = 256 * 2**20
 _REPEATS = 30
-_TOLERANCE = 1e-2  # Relative L2 error of a request's output. bfloat16 rounding gives 3e-3.
+_TOLERANCE = 1e-2  # Relative L2 error of a request or a packed token. bfloat16 rounding gives 3e-3.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +78,7 @@ def _error(got: jax.Array, want: jax.Array) -> jax.Array:
     return (jnp.linalg.norm(difference, axis=1) / jnp.linalg.norm(want, axis=1)).max()
 
 
-def fault(results: list[jax.Array], want: jax.Array) -> str | None:
+def fault(results: Iterable[jax.Array], want: jax.Array) -> str | None:
     """Says what is wrong with the timed results, if anything."""
     for result in results:
         if not (error := float(_error(result, want))) <= _TOLERANCE:

@@ -3,11 +3,11 @@
     python -m examples.generate "What is the capital of France?" "Name three planets."
     python -m examples.generate --random-weights    # Needs no download and no extra.
 
-The whole generation is one `lax.while_loop`: plan, append and decode never return to the host.
+It is one program: `paged_prefill` takes the prompts, and a `lax.while_loop` of plan, append and
+decode writes the answers without returning to the host.
 """
 
 import argparse
-import functools
 import pathlib
 import sys
 import time
@@ -33,49 +33,48 @@ CHAT = (
     "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 )
 
-# The position being fed, every request's tokens, where each will stop, and the cache.
-State = tuple[jax.Array, jax.Array, jax.Array, pa.PagedKVCache]
+# The step's number, the next logits, the answers, their lengths, and the cache.
+State = tuple[jax.Array, jax.Array, jax.Array, jax.Array, pa.PagedKVCache]
 
 
 def generate(
     config: llama.Config, weights: llama.Weights, prompts: Sequence[list[int]], max_new_tokens: int
 ) -> list[list[int]]:
     """Returns the tokens that follow each prompt, up to the end-of-text token."""
-    starts = np.array([len(prompt) for prompt in prompts])
-    tokens = np.zeros((len(prompts), starts.max() + max_new_tokens), np.int32)
-    for row, prompt in zip(tokens, prompts, strict=True):
-        row[: len(prompt)] = prompt
+    lens = [len(prompt) for prompt in prompts]
 
     # Any page can go to any request. A server would hand them out as requests grow.
-    num_pages = len(prompts) * -(-tokens.shape[1] // PAGE_SIZE)
+    num_pages = len(prompts) * -(-(max(lens) + max_new_tokens) // PAGE_SIZE)
     page_table = np.random.default_rng(0).permutation(num_pages).reshape(len(prompts), -1)
-    shape = (num_pages, PAGE_SIZE, config.num_key_value_heads, config.head_dim)
-    cache = pa.PagedKVCache.zeros(*shape, jnp.bfloat16, num_layers=config.num_hidden_layers)
-
-    state = (np.int32(0), tokens, starts + max_new_tokens, cache)
-    _, tokens, stops, _ = _run(config, weights, page_table, starts, state)
-    return [row[a:b].tolist() for row, a, b in zip(np.asarray(tokens), starts, stops, strict=True)]
+    packed = (np.concatenate(prompts), np.cumsum([0, *lens]))
+    answers, counts = jax.device_get(_run(config, max_new_tokens, weights, page_table, *packed))
+    return [row[:count].tolist() for row, count in zip(answers, counts, strict=True)]
 
 
-@functools.partial(jax.jit, static_argnames="config", donate_argnames="state")
+@jax.jit(static_argnames=("config", "max_new_tokens"))
 def _run(
     config: llama.Config,
+    max_new_tokens: int,
     weights: llama.Weights,
     page_table: jax.Array,
-    starts: jax.Array,
-    state: State,
-) -> State:
-    def feed(state: State) -> State:
-        position, tokens, stops, cache = state
-        active = position + 1 < stops
-        kv_lens = jnp.where(active, position + 1, 0)
-        logits, cache = llama.step(config, weights, cache, page_table, tokens[:, position], kv_lens)
-        writing = active & (position + 1 >= starts)
-        token = jnp.where(writing, logits.argmax(axis=-1), tokens[:, position + 1])
-        stops = jnp.where(writing & (token == config.eos_token_id), position + 1, stops)
-        return position + 1, tokens.at[:, position + 1].set(token), stops, cache
+    prompts: jax.Array,
+    cu_lens: jax.Array,
+) -> tuple[jax.Array, jax.Array]:
+    shape = (page_table.size, PAGE_SIZE, config.num_key_value_heads, config.head_dim)
+    cache = pa.PagedKVCache.zeros(*shape, jnp.bfloat16, num_layers=config.num_hidden_layers)
+    logits, cache = llama.prefill(config, weights, cache, page_table, prompts, cu_lens)
 
-    return lax.while_loop(lambda state: state[0] + 1 < state[2].max(), feed, state)
+    def write(state: State) -> State:
+        i, logits, answers, counts, cache = state
+        token = logits.argmax(axis=-1)
+        counts = jnp.where(token == config.eos_token_id, jnp.minimum(counts, i), counts)
+        kv_lens = jnp.where(i + 1 < counts, jnp.diff(cu_lens) + i + 1, 0)
+        logits, cache = llama.step(config, weights, cache, page_table, token, kv_lens)
+        return i + 1, logits, answers.at[:, i].set(token), counts, cache
+
+    answers = jnp.zeros((len(logits), max_new_tokens), jnp.int32)
+    start = (jnp.int32(0), logits, answers, jnp.full(len(logits), max_new_tokens), cache)
+    return lax.while_loop(lambda state: state[0] < state[3].max(), write, start)[2:4]
 
 
 def load_model(name: str) -> tuple[llama.Config, llama.Weights, Any]:

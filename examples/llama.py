@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import pathlib
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -93,6 +94,27 @@ def random_weights(config: Config) -> Weights:
     }
 
 
+def prefill(
+    config: Config,
+    weights: Weights,
+    cache: pa.PagedKVCache,
+    page_table: jax.Array,
+    tokens: jax.Array,
+    cu_lens: jax.Array,
+) -> tuple[jax.Array, pa.PagedKVCache]:
+    """Feeds whole prompts, packed one after another. Returns their next logits and the cache."""
+    index = jnp.arange(len(tokens))
+    requests = jnp.searchsorted(cu_lens[1:], index, side="right")
+    positions = index - cu_lens[requests]
+    slots = pa.token_slots(page_table, requests, positions, page_size=cache.page_size)
+
+    def attend(q: jax.Array, cache: pa.PagedKVCache, layer: jax.Array) -> jax.Array:
+        return pa.paged_prefill(q, cache, page_table, jnp.diff(cu_lens), cu_lens, layer=layer)
+
+    x, cache = _forward(config, weights, cache, tokens, positions, slots, attend)
+    return _linear(x[cu_lens[1:] - 1], weights["embed"]), cache
+
+
 def step(
     config: Config,
     weights: Weights,
@@ -105,11 +127,27 @@ def step(
 
     A request of length 0 is idle: it writes nothing and reads nothing.
     """
-    positions = kv_lens - 1
-    slots = pa.token_slots(
-        page_table, jnp.arange(len(tokens)), positions, page_size=cache.page_size
-    )
+    requests, positions = jnp.arange(len(tokens)), kv_lens - 1
+    slots = pa.token_slots(page_table, requests, positions, page_size=cache.page_size)
     plan = pa.plan_decode(kv_lens, cache, num_q_heads=config.num_attention_heads)
+
+    def attend(q: jax.Array, cache: pa.PagedKVCache, layer: jax.Array) -> jax.Array:
+        return pa.paged_decode(q, cache, page_table, plan, layer=layer)
+
+    x, cache = _forward(config, weights, cache, tokens, positions, slots, attend)
+    return _linear(x, weights["embed"]), cache
+
+
+def _forward(
+    config: Config,
+    weights: Weights,
+    cache: pa.PagedKVCache,
+    tokens: jax.Array,
+    positions: jax.Array,
+    slots: jax.Array,
+    attend: Callable[[jax.Array, pa.PagedKVCache, jax.Array], jax.Array],
+) -> tuple[jax.Array, pa.PagedKVCache]:
+    """Runs tokens through every layer, and leaves their keys and values in `slots`."""
 
     def norm(x: jax.Array, gain: jax.Array) -> jax.Array:
         return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + config.rms_norm_eps) * gain
@@ -124,7 +162,7 @@ def step(
         q, k = (_rotate(y, positions, config.rope_theta) for y in (q, k))
 
         cache = pa.append_kv(cache, k, v, slots, layer=index)
-        attended = pa.paged_decode(q.astype(jnp.bfloat16), cache, page_table, plan, layer=index)
+        attended = attend(q.astype(jnp.bfloat16), cache, index)
 
         x += _linear(attended.reshape(x.shape), w["self_attn.o_proj"])
         h = norm(x, w["post_attention_layernorm"])
@@ -134,7 +172,7 @@ def step(
     x = weights["embed"][tokens].astype(jnp.float32)
     layers = (jnp.arange(config.num_hidden_layers), weights["layers"])
     (x, cache), _ = lax.scan(layer, (x, cache), layers)
-    return _linear(norm(x, weights["norm"]), weights["embed"]), cache
+    return norm(x, weights["norm"]), cache
 
 
 def _linear(x: jax.Array, weight: jax.Array) -> jax.Array:

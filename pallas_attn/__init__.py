@@ -6,7 +6,7 @@ The names listed here are the whole public API. Every submodule is private.
 from pallas_attn.append import append_kv, token_slots
 from pallas_attn.backends import FallbackWarning
 from pallas_attn.cache import PagedKVCache
-from pallas_attn.debug import check_page_table, check_slots
+from pallas_attn.debug import check_offsets, check_page_table, check_slots
 from pallas_attn.decode.api import paged_decode
 from pallas_attn.decode.plan import DecodePlan, plan_decode
 from pallas_attn.merge.api import merge_states
@@ -19,6 +19,7 @@ __all__ = [
     "FallbackWarning",
     "PagedKVCache",
     "append_kv",
+    "check_offsets",
     "check_page_table",
     "check_slots",
     "merge_states",

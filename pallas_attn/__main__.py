@@ -16,7 +16,7 @@ import numpy as np
 import pallas_attn as pa
 from pallas_attn import backends
 
-_LENS = (600, 37, 0)
+_LENS, _Q_LENS = (300, 37, 0), (20, 3, 0)
 _Q_HEADS, _KV_HEADS, _HEAD_DIM, _PAGE_SIZE = 8, 2, 128, 64
 _BF16_LIMIT, _FP8_LIMIT = 2.0**-7, 2.0**-4  # Of the error, relative to the largest value.
 
@@ -56,6 +56,15 @@ def _checks() -> Iterator[Check]:
         scales = np.array([cache.k_scale, cache.v_scale]).swapaxes(2, 3)[:, pages, offsets]
         return stored * scales[..., None]
 
+    cu_q_lens = np.cumsum([0, *_Q_LENS])
+    chunks = rng.normal(size=(cu_q_lens[-1], _Q_HEADS, _HEAD_DIM)).astype(jnp.bfloat16)
+
+    def attend_chunks(k: np.ndarray, v: np.ndarray) -> np.ndarray:
+        """Each request's last tokens see its keys up to their own."""
+        new = np.flatnonzero(positions >= (lens - _Q_LENS)[requests])
+        seen = (slice(i - positions[i], i + 1) for i in new)
+        return np.array([_attend(x, k[s], v[s]) for x, s in zip(chunks, seen, strict=True)])
+
     def planned(q: jax.Array, cache: pa.PagedKVCache, table: Any, lens: Any, **options: Any) -> Any:
         plan = pa.plan_decode(lens, cache, num_q_heads=_Q_HEADS)
         return pa.paged_decode(q, cache, table, plan, **options)
@@ -71,6 +80,13 @@ def _checks() -> Iterator[Check]:
         want = np.array([_attend(q[b], *tokens(cache)[:, requests == b]) for b in range(len(lens))])
         args = (q, cache, table, lens)
         yield Check(f"plan_decode + paged_decode, {name}", planned, args, want, _BF16_LIMIT, True)
+
+        want = attend_chunks(*tokens(cache))
+        batch = (chunks, cache, table, lens, cu_q_lens)
+        yield Check(f"paged_prefill, {name}", pa.paged_prefill, batch, want, _BF16_LIMIT, True)
+
+    packed = functools.partial(pa.prefill, cu_q_lens=cu_q_lens, cu_kv_lens=np.cumsum([0, *lens]))
+    yield Check("prefill, packed", packed, (chunks, k, v), attend_chunks(k, v), _BF16_LIMIT, True)
 
     outs, lses = (
         rng.standard_normal((4, _Q_HEADS, _HEAD_DIM), np.float32),

@@ -1,6 +1,7 @@
 """Checks on array values. They read arrays back to the host, so they are for debugging."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
@@ -26,12 +27,14 @@ def check_page_table(
     kv_lens: ArrayLike,
     *,
     q_len: int = 1,
+    cu_q_lens: ArrayLike | None = None,
     window: int | None = None,
 ) -> None:
     """Raises `ValueError` if attention would need a page that the table does not give it.
 
     It finds negative lengths, lengths past the table and page ids outside the pool. Entries
-    past a length or left of the window may hold anything.
+    past a length or left of the window may hold anything. For `paged_prefill`, pass its
+    `cu_q_lens` in place of `q_len`.
 
     >>> import jax.numpy as jnp, pallas_attn as pa
     >>> cache = pa.PagedKVCache.zeros(4, 16, 1, 64, jnp.bfloat16)
@@ -49,14 +52,40 @@ def check_page_table(
             f"{table.shape[1]} pages of {spec.page_size} tokens for each request."
         )
     q_len, window = checks.count("q_len", q_len), checks.optional_count("window", window)
+    q_lens = np.full_like(lens, q_len)
+    if cu_q_lens is not None:
+        if q_len != 1:
+            raise ValueError("q_len and cu_q_lens each count the new tokens. Pass only one.")
+        q_lens = np.diff(_on_host("cu_q_lens", cu_q_lens, len(table) + 1))
     with jax.ensure_compile_time_eval():
-        first = np.asarray(masks.first_key(jax.numpy.asarray(lens), q_len, window))
+        first = np.asarray(masks.first_key(jnp.asarray(lens), jnp.asarray(q_lens), window))
     starts = np.arange(table.shape[1]) * spec.page_size
     live = (starts + spec.page_size > first[:, None]) & (starts < lens[:, None])
+    live &= q_lens[:, None] > 0
     for row, column in np.argwhere(live & ((table < 0) | (table >= spec.num_pages))):
         raise ValueError(
             f"page_table[{row}, {column}] is {table[row, column]}, but kv_lens[{row}] = "
             f"{lens[row]} needs a page in [0, {spec.num_pages}) there."
+        )
+
+
+def check_offsets(offsets: ArrayLike, num_tokens: int) -> None:
+    """Raises `ValueError` unless `offsets` can be `cu_q_lens` or `cu_kv_lens` for so many tokens.
+
+    They must start at 0, never fall, and not pass `num_tokens`.
+
+    >>> import pallas_attn as pa
+    >>> pa.check_offsets([0, 5, 9, 0], 16)
+    Traceback (most recent call last):
+    ValueError: offsets[3] is 0, but must be in [9, 16]. Pad offsets by repeating the last.
+    """
+    offsets = _on_host("offsets", offsets, "B + 1")
+    if not len(offsets) or offsets[0]:
+        raise ValueError(f"offsets must start with 0, got {offsets[:3].tolist()}.")
+    for i in np.flatnonzero((np.diff(offsets) < 0) | (offsets[1:] > num_tokens)):
+        raise ValueError(
+            f"offsets[{i + 1}] is {offsets[i + 1]}, but must be in [{offsets[i]}, {num_tokens}]. "
+            "Pad offsets by repeating the last."
         )
 
 

@@ -31,7 +31,7 @@ def visible_keys(
     return stop * 0 if window is None else jnp.maximum(stop - window, 0), stop
 
 
-def first_key(kv_len: jax.Array, q_len: int, window: int | None) -> jax.Array:
+def first_key(kv_len: jax.Array, q_len: jax.Array | int, window: int | None) -> jax.Array:
     """Returns the first key that any of a request's new tokens sees."""
     return visible_keys(kv_len, q_len, 0, window)[0]
 

@@ -51,6 +51,17 @@ def decode(size, q_len, heads, head_dim, page_size, dtype, cache_dtype, **option
     return functools.partial(pa.paged_decode, **options), args
 
 
+def paged_prefill(heads, head_dim, page_size, dtype, cache_dtype, **options):
+    _, (_, cache, table, lens) = decode(64, 1, heads, head_dim, page_size, dtype, cache_dtype)
+    args = (spec((4096, heads[0], head_dim), dtype), cache, table, lens, spec((65,), jnp.int32))
+    return functools.partial(pa.paged_prefill, **options), args
+
+
+def prefill(tokens, heads, head_dim, **options):
+    q, k = (spec((2, tokens, count, head_dim), BF16) for count in heads)
+    return functools.partial(pa.prefill, **options), (q, k, k)
+
+
 def extras(num_q_heads):
     return {"window": 4096, "soft_cap": 50.0, "sinks": jnp.zeros(num_q_heads), "return_lse": True}
 
@@ -58,7 +69,7 @@ def extras(num_q_heads):
 def stacked(function, args):
     """The same call in a loop that stacks its results, as a scan over layers may."""
     q, *others = args
-    return jax.vmap(function, (0, None, None, None)), (spec((3, *q.shape), q.dtype), *others)
+    return jax.vmap(function, (0, *[None] * len(others))), (spec((3, *q.shape), q.dtype), *others)
 
 
 CONFIGURATIONS = {
@@ -72,6 +83,11 @@ CONFIGURATIONS = {
     "FP8, D 128": decode(200, 4, (16, 1), 128, 128, BF16, FP8),
     "FP8, D 128, every option": decode(4, 4, (16, 1), 128, 16, BF16, FP8, **extras(16)),
     "FP8, D 256, every option": decode(48, 1, (16, 2), 256, 16, BF16, FP8, **extras(16)),
+    "prefill, D 64, stacked": stacked(*prefill(4096, (32, 4), 64)),
+    "prefill, D 128, unaligned": prefill(4099, (32, 8), 128),
+    "prefill, D 256, every option": prefill(4099, (14, 2), 256, **extras(14)),
+    "paged prefill, fp16, D 64": paged_prefill((28, 4), 64, 16, FP16, FP16, window=4096),
+    "paged prefill, FP8, D 128": paged_prefill((32, 8), 128, 16, BF16, FP8, **extras(32)),
     "merge": (pa.merge_states, (spec((3, 8192, 32, 128), BF16), spec((3, 8192, 32), FP32))),
 }
 

@@ -73,7 +73,9 @@ def _drawn_cases():
     layouts = itertools.cycle(("NHD", "HND", "heads_first", "interleaved"))
     paged = [("paged", kind) for kind in (None, None, None, "tensor", "token", ("token", "head"))]
     contiguous = list(itertools.product(("dense", "packed"), (None, None, "none")))
-    for i, (dim, (form, scales)) in enumerate(itertools.product((64, 128, 256), paged + contiguous)):
+    for i, (dim, (form, scales)) in enumerate(
+        itertools.product((64, 128, 256), paged + contiguous)
+    ):
         kv_heads = pick(1, 2, 3)
         q_heads = kv_heads * (pick(1, 3, 4, 5, 6, 7, 8) if kv_heads > 1 else pick(1, 12, 71))
         count, causal = pick(2, 5, 12), pick(True, True, True, False)

@@ -34,6 +34,12 @@ class Prefill:
     def replace(self, **changes):
         return dataclasses.replace(self, **changes)
 
+    def only(self, *requests):
+        rows, queries = list(requests), np.split(self.q, self.offsets[1:])
+        lengths = {"q_lens": self.q_lens[rows], "kv_lens": self.kv_lens[rows]}
+        q = np.concatenate([queries[row] for row in rows])
+        return self.replace(q=q, table=self.table[rows], **lengths)
+
     @property
     def offsets(self):
         return _offsets(self.q_lens)
@@ -101,7 +107,9 @@ class Prefill:
             if most_tokens and q_len > most_tokens:
                 drawn = np.random.default_rng(b).choice(q_len, most_tokens)
                 tokens = np.unique([0, q_len - 1, *drawn])
-            for part in np.array_split(tokens, -(-len(tokens) // _JUDGED_TOGETHER)) if q_len else ():
+            for part in (
+                np.array_split(tokens, -(-len(tokens) // _JUDGED_TOGETHER)) if q_len else ()
+            ):
                 rows = self.offsets[b] + part
                 oracle = functools.partial(
                     reference.attend_request,

@@ -35,7 +35,53 @@ def zeros(*, head_dim=64, dtype=BF16, num_pages=1, **options):
     return pa.PagedKVCache.zeros(num_pages, 16, 2, head_dim, dtype, **options)
 
 
+def packed(q=Q, k=POOL[0], v=POOL[0], **options):
+    return pa.prefill(q, k, v, **{"cu_q_lens": [0, 2], "cu_kv_lens": [0, 9]} | options)
+
+
+def dense(q=Q[None], k=POOL[:1], v=POOL[:1], **options):
+    return pa.prefill(q, k, v, **options)
+
+
+def paged(q=Q, table=TABLE, lens=LENS, offsets=(0, 1, 2), **options):
+    return pa.paged_prefill(q, CACHE, table, lens, offsets, **options)
+
+
 BAD_CALLS = {
+    r"q must have shape \[B, Sq, Hq, D\] or \[N, Hq, D\]": lambda: packed(Q[0]),
+    r"k must have shape \[1, Skv, Hkv, 64\] \(to match q": lambda: dense(k=POOL[:2]),
+    r"k must have shape \[M, Hkv, 64\]": lambda: packed(k=POOL),
+    r"v must have shape \[16, 2, D\]": lambda: packed(v=POOL[0, :9]),
+    "v, like k, must have dtype bfloat16": lambda: packed(v=POOL[0].astype(FP16)),
+    "k must have dtype .* got int8": lambda: packed(k=POOL[0].astype(np.int8)),
+    "heads in q must be a multiple of the 2 in k": lambda: packed(Q[:, :3]),
+    "no head may be empty": lambda: packed(k=POOL[0, :, :0], v=POOL[0, :, :0]),
+    "k must have at most 1073741824 tokens": lambda: jax.eval_shape(
+        packed, Q, *[jax.ShapeDtypeStruct((2**30 + 1, 1, 64), BF16)] * 2
+    ),
+    "cu_q_lens is needed, since q .* is packed": lambda: packed(cu_q_lens=None),
+    "cu_kv_lens is needed, since q has 2 tokens and k has 16": lambda: packed(cu_kv_lens=None),
+    "cu_q_lens must have at least one entry": lambda: packed(cu_q_lens=LENS[:0]),
+    r"cu_q_lens must have shape \[B \+ 1\]": lambda: packed(cu_q_lens=TABLE),
+    r"cu_kv_lens must have shape \[2\]": lambda: packed(cu_kv_lens=[0, 1, 2]),
+    "kv_starts is for dense batches": lambda: packed(kv_starts=[0]),
+    "cu_q_lens is for packed batches": lambda: dense(cu_q_lens=[0, 2]),
+    r"q_lens must have shape \[1\]": lambda: dense(q_lens=LENS),
+    "kv_lens must have an integer dtype": lambda: dense(kv_lens=[1.0]),
+    "causal must be True or False, got NoneType": lambda: dense(causal=None),
+    "causal .* static_argnames": lambda: jax.jit(lambda causal: paged(causal=causal))(True),
+    "window .* needs causal=True": lambda: dense(causal=False, window=4),
+    "window .* got -2": lambda: paged(window=-2),
+    r"sinks must have shape \[4\] .* got \[3\]": lambda: dense(sinks=np.zeros(3)),
+    r"q must have shape \[N, Hq, 64\]": lambda: paged(Q[None]),
+    "cache's 2 KV heads, got 1": lambda: paged(Q[:, :1]),
+    "page_table must have .*one row for each entry of kv_lens": lambda: paged(lens=LENS[:1]),
+    r"cu_q_lens must have shape \[3\] \(one more entry": lambda: paged(offsets=[1, 2]),
+    "offsets must start with 0": lambda: pa.check_offsets([1, 2], 2),
+    r"offsets\[1\] is 3, but must be in \[0, 2\]": lambda: pa.check_offsets([0, 3], 2),
+    "q_len and cu_q_lens each": lambda: pa.check_page_table(
+        CACHE, TABLE, LENS, q_len=2, cu_q_lens=[0, 1, 2]
+    ),
     r"q must have shape \[B, Hq, 64\] or .* got \[2, 4, 32\]": lambda: decode(Q[..., :32]),
     "q must have dtype .* got int8": lambda: decode(Q.astype(np.int8)),
     "q must be an array, got NoneType": lambda: decode(None),
@@ -121,9 +167,19 @@ def test_value_checks_ignore_dead_entries_only():
         pa.check_page_table(*problem.args[1:], window=36, q_len=2)
 
 
+def test_value_checks_follow_each_request_of_a_prefill():
+    table, lens = [[-1, 1], [-1, -1]], [30, 9]
+    pa.check_offsets([0, 5, 5], 5)
+    pa.check_page_table(CACHE, table, lens, cu_q_lens=[0, 5, 5], window=10)
+    with pytest.raises(ValueError, match=r"page_table\[0, 0\] is -1"):
+        pa.check_page_table(CACHE, table, lens, cu_q_lens=[0, 6, 6], window=10)
+
+
 def test_grad_says_that_the_library_is_for_inference():
     for function in (
         lambda x: decode(Q + x.astype(BF16)),
+        lambda x: packed(Q + x.astype(BF16)),
+        lambda x: paged(Q + x.astype(BF16)),
         lambda x: pa.append_kv(CACHE, NEW.astype(FP32) + x, NEW, [0]).k,
         lambda x: pa.merge_states(Q, jnp.zeros((2, 4)) + x)[1],
     ):
@@ -163,6 +219,13 @@ def test_fallback_on_a_gpu_warns_once_and_a_forced_kernel_raises(target, q, reas
         assert [warning.filename for warning in caught] == [__file__]
         with pytest.raises(NotImplementedError, match=reason):
             decode(q, backend="mosaic")
+
+
+def test_prefill_fallback_warning_points_at_the_caller(monkeypatch):
+    monkeypatch.setattr(backends, "_warned", set())
+    with backends.tracing_for(H100), pytest.warns(pa.FallbackWarning, match="float32") as caught:
+        _ = packed(Q.astype(FP32)), paged(Q.astype(FP32))
+    assert [warning.filename for warning in caught] == [__file__] * 2
 
 
 def test_mosaic_declines_an_interpreter_that_cannot_run_it():

@@ -38,7 +38,10 @@ def test_pages_past_element_2_to_the_31(dtype, layout, layers):
         slots = pa.token_slots(table, [0] * length, np.arange(length), page_size=page_size)
         cache = pa.append_kv(cache, k, v, slots, layer=layer)
         decode = functools.partial(pa.paged_decode, q, cache, table, [length], layer=layer)
-        return decode(backend="mosaic"), decode(backend="xla")
+        prefill = functools.partial(
+            pa.paged_prefill, q, cache, table, [length], [0, 1], layer=layer
+        )
+        return [attend(backend=name) for attend in (decode, prefill) for name in ("mosaic", "xla")]
 
     near = run(63)
     assert np.abs(np.float32(near[0])).mean() > 0.01

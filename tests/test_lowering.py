@@ -6,8 +6,10 @@ import jax
 import pytest
 
 import pallas_attn as pa
+from tests import prefill_cases
 from tests.decode_cases import CASES
 from tests.machine import lower_for_hopper, needs_mosaic
+from tests.prefill_problems import make_prefill
 from tests.problems import BF16, FP32, make_problem
 
 pytestmark = needs_mosaic
@@ -21,6 +23,13 @@ def test_decode_lowers(name):
         return functools.partial(lower_for_hopper, step)
 
     assert "@mosaic_gpu" in make_problem(**problem).decode(None, variant=lowering, **call)
+
+
+@pytest.mark.parametrize("name", prefill_cases.CASES)
+def test_prefill_lowers(name):
+    problem, call = prefill_cases.CASES[name]
+    problem = make_prefill(**problem)
+    assert "@mosaic_gpu" in lower_for_hopper(problem.function(None, **call), problem.arguments)
 
 
 @pytest.mark.parametrize("shape", [(40, 7, 64), (2, 4100, 128), (3, 8192, 32, 256)])

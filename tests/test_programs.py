@@ -22,7 +22,7 @@ TINY = llama.Config(256, 192, 128, 2, 3, 1, eos_token_id=-1)
 def test_self_check_passes(capsys):
     assert self_check.main([]) == 0
     rows = [line for line in capsys.readouterr().out.splitlines() if line.endswith(" ok")]
-    assert len(rows) == 3 + 3 * len(BACKENDS)
+    assert len(rows) == 3 + 6 * len(BACKENDS)
 
 
 def test_self_check_notices_a_wrong_result(monkeypatch, capsys):

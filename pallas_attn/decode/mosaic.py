@@ -20,8 +20,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_attn import checks, masks
-from pallas_attn.decode import tiling
 from pallas_attn.call import Operands, Options, Results
+from pallas_attn.decode import tiling
 from pallas_attn.decode.mosaic_merge import merge_pieces
 from pallas_attn.decode.schedule import Balanced, Piece, Schedule, Tables
 from pallas_attn.decode.tiling import BLOCK_Q
@@ -104,7 +104,9 @@ class _Block:
 
     def loader(self) -> None:
         def load(piece: Piece, step: jax.Array) -> None:
-            self._for_each_tile(piece, step, lambda tile, _: self.stream.load(piece.request, tile), None)
+            self._for_each_tile(
+                piece, step, lambda tile, _: self.stream.load(piece.request, tile), None
+            )
 
         steps = self._for_each_piece(load)
         for ring in self.stream.buffers.loaded.values():
@@ -129,7 +131,9 @@ class _Block:
             scale *= refs.scale[()]
 
         def attend(piece: Piece, step: jax.Array) -> None:
-            q = gather_rows(refs.q.at[piece.request], jnp.maximum(rows, 0), registers.WIDE, interpret=interpret)
+            q = gather_rows(
+                refs.q.at[piece.request], jnp.maximum(rows, 0), registers.WIDE, interpret=interpret
+            )
 
             def visible(token: jax.Array | int) -> tuple[jax.Array, jax.Array]:
                 start, stop = masks.visible_keys(piece.kv_len, q_len, token, options.window)
@@ -138,7 +142,7 @@ class _Block:
             attender = Attender(
                 self.stream,
                 self.q_smem,
-                scale=scale * stage_queries(q, self.q_smem),
+                scale=stage_queries(q, self.q_smem, scale),
                 soft_cap=options.soft_cap,
                 visible=visible(tokens),
                 shared=(visible(q_len - 1)[0], visible(0)[1]),
@@ -146,7 +150,9 @@ class _Block:
             running = self._for_each_tile(piece, step, attender.add_tile, attender.start())
             num_tiles = self._tiles(piece)[1]
             lost = lax.cond(
-                num_tiles > 0, lambda: self.stream.was_lost(step, step + num_tiles - 1), lambda: False
+                num_tiles > 0,
+                lambda: self.stream.was_lost(step, step + num_tiles - 1),
+                lambda: False,
             )
             lost |= piece.kv_len > self._capacity
             self._store(piece, attender.settle(running, lost), rows)

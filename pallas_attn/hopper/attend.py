@@ -20,8 +20,9 @@ from pallas_attn.softmax import LOG2E, State, per_row
 _FLOAT16_BOOST = 14
 
 # Beyond this, rounding can leave the largest fused exponent more than 1 away from its aim.
-FUSED_LIMIT = 2.0**21
+_FUSED_LIMIT = 2.0**21
 
+_TINY = float(jnp.finfo(jnp.float32).tiny)
 _CHUNK = 64  # The fewest keys that a WGMMA takes from a swizzled tile.
 
 # tanh(y) / y as a series in y^2, highest power first. It is good to float32 for |y| < 1/2.
@@ -43,8 +44,10 @@ class Running(NamedTuple):
         return self.with_acc(_times(self.state.acc, factor))
 
 
-def stage_queries(q: jax.Array, q_smem: Any) -> jax.Array | float:
-    """Stores queries for WGMMA. Returns the factor that restores each row's scores.
+def stage_queries(q: jax.Array, q_smem: Any, scale: Any, *, positive: bool = False) -> Any:
+    """Stores queries for WGMMA. Returns what their scores need in place of `scale`.
+
+    With `positive`, the queries take the scale's sign, and the result is above 0.
 
     They must not stay in registers: ptxas 12.9 and 13.0 can overwrite a WGMMA's register operand
     while a later turn of the loop still needs it.
@@ -52,18 +55,21 @@ def stage_queries(q: jax.Array, q_smem: Any) -> jax.Array | float:
     bfloat16 queries meet an FP8 cache in float16. Multiplying each row by a power of two makes
     that exact, whatever its range, for every channel within 2^-28 of the row's largest.
     """
-    factor: jax.Array | float = 1.0
+    if positive and not (isinstance(scale, float) and scale > 0):
+        q, scale = q * jnp.sign(scale).astype(q.dtype), jnp.abs(scale)
     if q.dtype != q_smem.dtype:
         largest = jnp.abs(q).max(axis=1).astype(jnp.float32)
         exponent = lax.bitcast_convert_type(largest, jnp.int32) >> 23
         exponent = jnp.maximum(exponent - _FLOAT16_BOOST, 1)
-        factor = lax.bitcast_convert_type(exponent << 23, jnp.float32)
+        scale *= lax.bitcast_convert_type(exponent << 23, jnp.float32)
         inverse = lax.bitcast_convert_type((254 - exponent) << 23, jnp.float32)
         q *= plgpu.layout_cast(per_row(inverse.astype(q.dtype), q), WIDE)
     plgpu.commit_smem()  # Every warp has finished with the last queries.
     q_smem[...] = q.astype(q_smem.dtype)
     plgpu.commit_smem()
-    return factor
+    if not positive:
+        return scale
+    return max(scale, _TINY) if isinstance(scale, float) else jnp.maximum(scale, _TINY)
 
 
 def _times(x: jax.Array, factor: Any) -> jax.Array:
@@ -88,7 +94,7 @@ class Attender:
       visible: The range of keys that each row sees. Its start is None if it is always 0.
       shared: A range of keys that all rows see. Tiles within it need no mask.
       fused: Whether one multiply-add takes a score to its exponent, in place of three operations.
-        It needs a positive scale, no cap and no per-token scales, and logits within `FUSED_LIMIT`.
+        It needs a positive scale, no cap and no per-token scales, and logits within 2^21.
     """
 
     stream: PageStream
@@ -198,7 +204,7 @@ class Attender:
         if self.fused:
             empty = row_max == softmax.NO_LOGIT
             excess = jnp.where(empty, 0.0, jnp.exp2(self._shift(row_max) - row_max * LOG2E))
-            excess = jnp.where(empty | (jnp.abs(row_max) < FUSED_LIMIT), excess, jnp.nan)
+            excess = jnp.where(empty | (jnp.abs(row_max) < _FUSED_LIMIT), excess, jnp.nan)
         acc = _times(acc, self.stream.head_scale("v") * excess)
         return State(acc, row_max, jnp.where(lost, jnp.nan, row_sum * excess))
 
@@ -219,12 +225,14 @@ class Attender:
         def masked() -> jax.Array:
             # Bits 1 and 2 of a column are the lane's. With those moved over to the edges, each
             # comparison is with a constant and needs no register.
-            columns = iota(logits.shape, 1, WGMMA)
-            start, stop = (
-                None if edge is None else per_row(edge - tile.origin, logits) - (columns & 6)
-                for edge in self.visible
-            )
-            seen = (columns & ~6) < stop
-            return jnp.where(seen if start is None else seen & (columns & ~6 >= start), logits, -jnp.inf)
+            columns, (start, stop) = iota(logits.shape, 1, WGMMA), self.visible
+
+            def moved(edge: jax.Array) -> jax.Array:
+                return per_row(edge - tile.origin, logits) - (columns & 6)
+
+            seen = (columns & ~6) < moved(stop)
+            if start is not None:
+                seen &= (columns & ~6) >= moved(start)
+            return jnp.where(seen, logits, -jnp.inf)
 
         return lax.cond(self.stream.reaches_outside(tile, *self.shared), masked, lambda: logits)

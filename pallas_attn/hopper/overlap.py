@@ -15,32 +15,24 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn.hopper.attend import Attender, Running
-from pallas_attn.hopper.pages import PageStream, Tile, V
+from pallas_attn.hopper.pages import PageStream, Tile
 
 Tiles = Callable[[jax.Array | int], Tile]
 
 
-def add_tiles(
-    attender: Attender,
-    tiles: Tiles,
-    count: jax.Array,
-    prefetch: Callable[[], jax.Array],
-    *,
-    interpret: bool,
-) -> tuple[Running, jax.Array]:
-    """Returns the running state of `count >= 1` tiles, and the result of `prefetch`.
-
-    That is called once the last scores are done with their registers. The rings need two slots.
-    """
+def add_tiles(attender: Attender, tiles: Tiles, count: jax.Array, *, interpret: bool) -> Running:
+    """Returns the running state of `count >= 1` tiles. The ring of values needs two slots."""
     values = attender.stream.operands["v"]
 
     def weigh(tile: Tile, scores: jax.Array, running: Running) -> tuple[Any, Any, Running]:
         logits, running = attender.logits(tile, scores), running.with_acc(None)
-        weights, *rest = attender.weigh(tile, logits, attender.row_max(logits, running), running)
+        weights, rescale, new = attender.weigh(
+            tile, logits, attender.row_max(logits, running), running
+        )
         # A wait branches. With no branch here, ptxas puts the wait for the values before all this.
         weights = lax.optimization_barrier(weights)
         values.take(tile.step)
-        return weights, *rest
+        return weights, rescale, new
 
     def step(i: jax.Array, carry: tuple[jax.Array, Running]) -> tuple[jax.Array, Running]:
         (weights, running), tile = carry, tiles(i)
@@ -58,15 +50,13 @@ def add_tiles(
     first = weights, _, running = weigh(tiles(0), attender.scores(tiles(0)), start)
     carry = attender.rounded(weights), running.with_acc(start.state.acc)
     weights, running = lax.fori_loop(1, count, step, carry)
-    fetched = prefetch() if attender.q_smem.shape[1] < 256 and "nopre" not in V else None  # Registers would spill.
-    running = attender.add_values(last, values.tile(last.step), weights, running)
-    return running, prefetch() if fetched is None else fetched
+    return attender.add_values(last, values.tile(last.step), weights, running)
 
 
 def _accumulate(body: Callable[[Any], Any], acc: jax.Array, like: Any, interpret: bool) -> Any:
     """Runs `body` on an accumulator. Returns its final value, and a result shaped `like`."""
     if interpret:  # It takes the registers of two blocks for the same memory, and reports a race.
-        zeros = plgpu.ACC(acc.shape, acc.dtype)
+        zeros = plgpu.ACC((len(acc), acc.shape[1]), acc.dtype)
         result, added = pl.run_scoped(lambda ref: (body(ref), ref[...]), zeros)
         return acc + added, result
 

@@ -28,7 +28,6 @@ from pallas_attn.layouts import CacheSpec, Side
 from pallas_attn.masks import within
 
 SIDES: tuple[Side, Side] = ("k", "v")
-import os; V = os.environ.get("V", "").split(",")
 _WARPS = 4  # They share a tile's copies, if it has so many.
 _MIN_COPY = 32  # Scales per TMA copy: Pallas needs a multiple of 128 bytes.
 
@@ -70,7 +69,13 @@ class Buffers(NamedTuple):
 
 
 def declare(
-    spec: CacheSpec, cache: PagedKVCache, block_kv: int, *, depth: int, wide_depth: int, attenders: int = 1
+    spec: CacheSpec,
+    cache: PagedKVCache,
+    block_kv: int,
+    *,
+    depth: int,
+    wide_depth: int,
+    attenders: int = 1,
 ) -> Buffers:
     """Declares a stream's buffers, with room for `depth` tiles each of K and V on their way."""
     shape, quantized = (block_kv, spec.head_dim), spec.dtype == checks.FP8
@@ -87,7 +92,7 @@ def declare(
         widened=dict.fromkeys(SIDES, wide_ring) if quantized else None,
         raw_scales={side: plgpu.SMEM((depth, *scale_shape), jnp.float32) for side in scaled},
         scales=TokenScales(*(row if side in scaled else None for side in "kvv")),
-        lost=plgpu.SMEM((2 * depth + 4, _WARPS if copies >= _WARPS and "nowarp" not in V else 1), jnp.int32),
+        lost=plgpu.SMEM((2 * depth + 4, _WARPS if copies >= _WARPS else 1), jnp.int32),
     )
 
 
@@ -139,7 +144,11 @@ class PageStream:
         def load_share(warp: Any) -> None:
             copies = [self._find(request, tile, warp * each + i) for i in range(each)]
             bad = functools.reduce(jnp.logical_or, (copy.bad for copy in copies))
-            before = lax.cond(tile.step > 0, lambda: lost[self._lost_slot(tile.step - 1), warp], lambda: jnp.int32(-1))
+            before = lax.cond(
+                tile.step > 0,
+                lambda: lost[self._lost_slot(tile.step - 1), warp],
+                lambda: jnp.int32(-1),
+            )
             for side, ring in self.buffers.loaded.items():
                 _, filled = ring.reserve(tile.step)
                 slot = ring.slot(tile.step)
@@ -179,7 +188,9 @@ class PageStream:
         size, tiles_smem = self._copy_size, self.buffers.loaded[side].tiles_smem
         rows = self.spec.row_index(side, copy.page, pl.ds(copy.offset, size), self.head)
         source: Any = pool_of(self.cache_gmem, side).at[(*self._layer_index, *rows)]
-        plgpu.copy_gmem_to_smem(source, tiles_smem.at[slot, pl.ds(copy.index * size, size)], barrier)
+        plgpu.copy_gmem_to_smem(
+            source, tiles_smem.at[slot, pl.ds(copy.index * size, size)], barrier
+        )
         if side == "k":
             self._load_scales(copy.page, copy.offset, (slot, copy.index), barrier)
 
@@ -238,7 +249,7 @@ class PageStream:
         return (tile.origin < start) | (tile.origin + self.block_kv > stop)
 
     def take_values(self, tile: Tile) -> Any:
-        """A lone attender: waits for a tile's values, and returns them with the dead ones cleared."""
+        """A lone attender: waits for a tile's values, and returns them with dead ones cleared."""
         v_smem = self.operands["v"].take(tile.step)
         if self.buffers.widened is None:
 

@@ -1,4 +1,4 @@
-"""Prefill in Mosaic GPU: an attention kernel, and a merge kernel if items may be split.
+"""Prefill in Mosaic GPU: one kernel plans, one attends, and a third merges any split items.
 
 The attention grid has one block on each core for the whole launch. Its warpgroups are:
 
@@ -11,9 +11,8 @@ They meet at rings: those of `hopper.pages`, and one for the pieces. A ring's pr
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -38,14 +37,8 @@ from pallas_attn.prefill.schedule import Piece, Schedule
 from pallas_attn.prefill.tiling import ROWS
 from pallas_attn.softmax import State
 
-# What follows a block's last piece. It has no rows, so it is safe to look at.
+# What follows a block's last piece. Only this one has a negative number of tiles.
 _END = Piece(Requests(0, 0, 0, 0, 0), 0, 0, 0, -1, 0, 1, 0)
-
-
-class _Scratch(NamedTuple):
-    q_smem: Any
-    buffers: pages.Buffers
-    pieces: Ring
 
 
 def prefill(
@@ -53,9 +46,9 @@ def prefill(
 ) -> tuple[jax.Array, Any]:
     """Returns the output, and the log-sum-exp or None."""
     options, batch = static
-    schedule = tiling.schedule(options, batch, operands, lengths)
+    tiles, schedule = tiling.choose(options, batch, operands.q.shape, lengths)
     table = tabulate(schedule, lengths, options.target)
-    results, table = _attend(options, schedule, operands, lengths, table)
+    results, table = _attend(options, tiles, schedule, operands, lengths, table)
     if results.partials is None:
         return results.out, results.lse
     return merge_pieces(options, schedule, table, results, operands.sinks)
@@ -63,48 +56,45 @@ def prefill(
 
 def _attend(
     options: Options,
+    tiles: tiling.Tiling,
     schedule: Schedule,
     operands: Operands,
     lengths: Lengths,
     table: jax.Array,
 ) -> tuple[Results, jax.Array]:
-    spec, tiles, cache = options.spec, tiling.choose(options), operands.cache
-    num_roles = tiles.attenders + len(tiles.registers) - 1
-    paged, views = operands.page_table is not None, False
+    spec, cache, paged = options.spec, operands.cache, operands.page_table is not None
+    aligned = lengths.cu_q_lens is None and max(schedule.batch.max_kv_len, 1) % 8 == 0
+    needs_views = not (paged or aligned or options.target.interpret)
     if not paged:
-        aligned = lengths.cu_q_lens is None and schedule.batch.max_kv_len % 8 == 0
-        size = contiguous.copy_size(spec, tiles.block_kv, aligned=aligned)
-        spec = dataclasses.replace(spec, page_size=size)
-        views = not aligned and not options.target.interpret
-    buffers = pages.declare(spec, cache, tiles.block_kv, depth=tiles.depth, wide_depth=2, attenders=tiles.attenders)
-    if views:
-        cache = jax.tree.map(lambda pool: contiguous.in_spans(spec, pool), cache)
-        buffers = contiguous.add_views(spec, buffers, spec.page_size)
+        spec = contiguous.cut_into_copies(spec, tiles.block_kv, aligned=aligned)
+    rings = {"depth": tiles.depth, "wide_depth": 2, "attenders": tiles.attenders}
+    buffers = pages.declare(spec, cache, tiles.block_kv, **rings)
+    if needs_views:
+        cache, buffers = contiguous.add_views(spec, cache, buffers)
 
-    def prefill(inputs: tuple[Operands, Any], outputs: Any, scratch: _Scratch) -> None:
-        (refs, lengths), (results, table) = inputs, outputs
+    def prefill(inputs: tuple[Operands, Lengths], outputs: Any, scratch: Any) -> None:
+        (refs, lengths), (results, table), (q_smem, buffers, pieces) = inputs, outputs, scratch
         layer = tuple(ref[()] for ref in refs.layer)
-        common = (spec, refs.cache, refs.page_table, layer, jnp.int32(0))
-        if paged:
-            stream = PageStream(*common, scratch.buffers)
-        else:
-            unpacked = contiguous.split_views(scratch.buffers) if views else (scratch.buffers, None)
-            stream = contiguous.ContiguousStream(*common, *unpacked)
-        from_zero = options.window is None and lengths.kv_starts is None
-        block = _Block(options, schedule, refs, results, stream, scratch, lax.axis_index(ROLE), from_zero)
-        roles = [lambda: block.attender(lengths, table), lambda: block.loader(table), block.widener]
+        kind: Any = PageStream if paged else contiguous.ContiguousStream
+        stream = kind(spec, refs.cache, refs.page_table, layer, None, buffers)  # Pieces name heads.
+        stream = stream.with_views() if needs_views else stream
+        in_memory = (refs, lengths, table, results, stream, q_smem, pieces)
+        block = _Block(options, schedule, *in_memory, lax.axis_index(ROLE))
+        roles = [block.attender, block.loader, block.widener]
         run_roles(roles[: len(tiles.registers)], tiles.registers)
 
     q = operands.q.reshape(-1, spec.head_dim)
     partial_rows = (schedule.num_slots, schedule.block_q) if schedule.may_split else None
-    pieces = plgpu.SMEM((2, len(jax.tree.leaves(_END)) + 1), jnp.int32)  # And a word for the ticket.
-    results = jax.tree.map(lambda x: lax.empty(x.shape, x.dtype), Results.declare(options, q, partial_rows))
+    results = Results.declare(options, q, partial_rows)
+    num_roles = tiles.attenders + len(tiles.registers) - 1
+    q_dtype = jnp.float16 if buffers.widened else q.dtype
+    pieces = plgpu.SMEM((2, len(jax.tree.leaves(_END)) + 1), jnp.int32)  # A word is the ticket's.
     return launch_in_place(
         prefill,
         (operands._replace(q=q, cache=cache), lengths),
-        (results, table),
-        scratch=_Scratch(
-            swizzled((tiles.attenders, ROWS, spec.head_dim), jnp.float16 if buffers.widened else q.dtype),
+        (jax.tree.map(lambda x: lax.empty(x.shape, x.dtype), results), table),
+        scratch=(
+            swizzled((tiles.attenders, ROWS, spec.head_dim), q_dtype),
             buffers,
             Ring.declare(pieces, consumers=num_roles - 1),
         ),
@@ -121,14 +111,16 @@ class _Block:
     options: Options
     schedule: Schedule
     refs: Operands
+    lengths_gmem: Lengths
+    table_gmem: Any
     results: Results
     stream: PageStream
-    scratch: _Scratch
+    q_smem: Any
+    pieces: Ring
     role: jax.Array
-    from_zero: bool  # Whether every query sees key 0, if it sees any.
 
-    def loader(self, table_gmem: Any) -> None:
-        schedule, pieces = self.schedule, self.scratch.pieces
+    def loader(self) -> None:
+        schedule, pieces, table_gmem = self.schedule, self.pieces, self.table_gmem
         totals = schedule.totals(table_gmem)
 
         def announce(number: jax.Array, piece: Piece) -> None:
@@ -137,12 +129,11 @@ class _Block:
                 piece_smem[i] = jnp.int32(field)
             plgpu.barrier_arrive(filled)
 
-        def load(state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        def load(state: Any) -> Any:
             ticket, number, step = state
             piece = schedule.piece(table_gmem, totals, ticket)
             announce(number, piece)
             stream, tiles = self._stream(piece), self._tiles(piece, step)
-
             source = piece.request.source
             pl.loop(0, piece.num_tiles)(lambda i: stream.load(source, tiles(i), clear=True))
             ticket = draw_ticket(
@@ -162,86 +153,70 @@ class _Block:
             ring.close(steps)
 
     def widener(self) -> None:
-        def widen(number: jax.Array, step: jax.Array, _: None) -> None:
+        def widen(number: jax.Array, step: jax.Array) -> None:
             piece = self._piece(number)
             tiles = self._tiles(piece, step)
             pl.loop(0, piece.num_tiles)(lambda i: self.stream.widen(tiles(i)))
-            self.scratch.pieces.take(number + 1)
 
-        self.scratch.pieces.take(jnp.int32(0))
-        steps = self._for_each_piece(widen, None)
+        steps = self._for_each_piece(widen)
         for ring in self.stream.operands.values():
             ring.close(steps)
 
-    def attender(self, lengths: Lengths, table_gmem: Any) -> None:
-        schedule = self.schedule
+    def attender(self) -> None:
+        schedule, lengths = self.schedule, self.lengths_gmem
         if lengths.cu_q_lens is not None or lengths.q_lens is not None:
             rank = self.role * schedule.num_workers + lax.axis_index("worker")
-            in_order = schedule.totals(table_gmem).in_order != 0
-            write_padding(schedule, lengths, in_order, self.results, rank, interpret=self._interpret)
+            in_order = schedule.totals(self.table_gmem).in_order != 0
+            write_padding(
+                schedule, lengths, in_order, self.results, rank, interpret=self._interpret
+            )
 
-        def visit(number: jax.Array, step: jax.Array, scale: Any) -> Any:
+        def visit(number: jax.Array, step: jax.Array) -> None:
             piece = self._piece(number)
 
-            def attend() -> Any:
-                state, next_q = self._attend(number, step, scale)
-                if "late" in pages.V:
-                    self._store(self._piece(number), state)
-                    return self._stage(number + 1, next_q)
-                next_scale = self._stage(number + 1, next_q)  # Its fence would wait for the stores.
+            def attend() -> None:
+                state = self._attend(piece, step)
                 self._store(self._piece(number), state)
-                return next_scale
 
-            def skip() -> Any:
+            def skip() -> None:
                 overlap.skip_tiles(self.stream, self._tiles(piece, step), piece.num_tiles)
-                return self._stage(number + 1, self._take_queries(number + 1))
 
             first_row = piece.first_row + self.role * ROWS
-            return lax.cond(first_row < piece.request.q_len * schedule.group, attend, skip)
+            lax.cond(first_row < piece.request.q_len * schedule.group, attend, skip)
 
-        self._for_each_piece(visit, self._stage(jnp.int32(0), self._take_queries(jnp.int32(0))))
+        self._for_each_piece(visit)
 
-    def _take_queries(self, number: jax.Array) -> jax.Array:
-        """Waits for a piece, and starts to load this warpgroup's queries."""
-        self.scratch.pieces.take(number)
-        rows = locate(self.schedule, self._piece(number), self._index)[1]
-        return gather_rows(self.refs.q, jnp.maximum(rows, 0), registers.WIDE, interpret=self._interpret)
-
-    def _stage(self, number: jax.Array, q: jax.Array) -> Any:
-        """Stores a piece's queries. Returns the scale of their scores, if it is not static."""
-        scale = self.options.scale * self._stream(self._piece(number)).head_scale("k")
+    def _attend(self, piece: Piece, step: jax.Array) -> State:
+        schedule, batch, interpret = self.schedule, self.schedule.batch, self._interpret
+        request, stream, count = piece.request, self._stream(piece), piece.num_tiles
+        tokens, rows = locate(schedule, piece, self._index)
+        q = gather_rows(self.refs.q, jnp.maximum(rows, 0), registers.WIDE, interpret=interpret)
+        q_smem, (start, stop) = self.q_smem.at[self.role], batch.visible(request, tokens)
+        fused = self.options.soft_cap is None and not stream.buffers.raw_scales
+        scale = self.options.scale * stream.head_scale("k")
         if self.refs.scale is not None:
             scale *= self.refs.scale[()]
-        if self._fused and not (isinstance(scale, float) and scale > 0):
-            q *= jnp.sign(scale).astype(q.dtype)
-            scale = jnp.where(scale == 0, 1.0, jnp.abs(scale))
-        scale *= stage_queries(q, self.scratch.q_smem.at[self.role])
-        return None if isinstance(scale, float) else scale
-
-    def _attend(self, number: jax.Array, step: jax.Array, scale: Any) -> tuple[State, jax.Array]:
-        """Returns a piece's state, and the next one's queries."""
-        piece, schedule, batch = self._piece(number), self.schedule, self.schedule.batch
-        request, stream, count = piece.request, self._stream(piece), piece.num_tiles
-        start, stop = batch.visible(request, locate(schedule, piece, self._index)[0])
+        scale = stage_queries(q, q_smem, scale, positive=fused)
         first, last = schedule.tokens(request, piece.first_row + self.role * ROWS, ROWS)
+        from_zero = batch.window is None and self.lengths_gmem.kv_starts is None
         attender = Attender(
             stream,
-            self.scratch.q_smem.at[self.role],
-            scale=self.options.scale if scale is None else scale,
+            q_smem,
+            scale=scale,
             soft_cap=self.options.soft_cap,
-            visible=(None if self.from_zero else start, stop),
+            visible=(None if from_zero else start, stop),
             shared=(batch.visible(request, last)[0], batch.visible(request, first)[1]),
-            fused=self._fused,
+            fused=fused,
         )
-        take_next = functools.partial(self._take_queries, number + 1)
 
-        def some_keys() -> tuple[State, jax.Array]:
-            tiles, interpret = self._tiles(piece, step), self._interpret
-            running, q = overlap.add_tiles(attender, tiles, count, take_next, interpret=interpret)
-            return attender.settle(running, stream.was_lost(step, step + count - 1)), q
+        def some_keys() -> State:
+            running = overlap.add_tiles(
+                attender, self._tiles(piece, step), count, interpret=interpret
+            )
+            return attender.settle(running, stream.was_lost(step, step + count - 1))
 
-        def no_keys() -> tuple[State, jax.Array]:
-            return attender.settle(attender.start(), request.kv_len < 0), take_next()
+        def no_keys() -> State:
+            return attender.settle(attender.start(), request.kv_len < 0)
 
         return lax.cond(count > 0, some_keys, no_keys)
 
@@ -266,36 +241,33 @@ class _Block:
         return self.options.target.interpret
 
     @property
-    def _fused(self) -> bool:
-        return self.options.soft_cap is None and not self.stream.buffers.raw_scales
-
-    @property
     def _index(self) -> jax.Array:
         """An attender's rows of an item."""
         return self.role * ROWS + registers.iota((ROWS,), 0, registers.ROWS)
 
     def _piece(self, number: jax.Array) -> Piece:
         """Reads a piece that has been taken. Reading it again saves holding it in registers."""
-        pieces, tree = self.scratch.pieces, jax.tree.structure(_END)
-        piece_smem = pieces.tile(number)
-        return jax.tree.unflatten(tree, [piece_smem[i] for i in range(tree.num_leaves)])
+        fields, tree = jax.tree.flatten(_END)
+        return jax.tree.unflatten(tree, [self.pieces.tile(number)[i] for i in range(len(fields))])
 
-    def _for_each_piece(self, run: Callable[[jax.Array, jax.Array, Any], Any], carry: Any) -> Any:
-        """Calls `run` with each piece's number and first step. Returns the number of steps.
+    def _for_each_piece(self, run: Callable[[jax.Array, jax.Array], None]) -> jax.Array:
+        """Calls `run` with each piece's number and first step. Returns the number of steps."""
+        pieces = self.pieces
 
-        The caller has taken the first piece, and `run` takes the next.
-        """
-
-        def visit(state: tuple[Any, ...]) -> tuple[Any, ...]:
-            number, step, carry = state
-            carry = run(number, step, carry)
+        def visit(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            number, step = state
+            run(number, step)
             step += self._piece(number).num_tiles
-            self.scratch.pieces.free(number)
-            return number + 1, step, carry
+            pieces.free(number)
+            pieces.take(number + 1)
+            return number + 1, step
 
-        first = (jnp.int32(0), jnp.int32(0), carry)
-        number, steps, _ = lax.while_loop(lambda s: self._piece(s[0]).num_tiles >= 0, visit, first)
-        self.scratch.pieces.free(number)
+        zero = jnp.int32(0)
+        pieces.take(zero)
+        number, steps = lax.while_loop(
+            lambda s: self._piece(s[0]).num_tiles >= 0, visit, (zero, zero)
+        )
+        pieces.free(number)
         return steps
 
     def _stream(self, piece: Piece) -> PageStream:

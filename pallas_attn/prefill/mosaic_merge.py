@@ -1,4 +1,4 @@
-"""The second launch of Mosaic prefill: it finishes the items that were split.
+"""The last launch of Mosaic prefill: it finishes the items that were split.
 
 Its blocks are dealt out among the scratch slots in use. So an item has blocks in proportion to its
 parts, and they share out its rows.
@@ -16,10 +16,8 @@ from pallas_attn.hopper.launch import launch_in_place
 from pallas_attn.masks import cdiv
 from pallas_attn.merge.mosaic import RowBlock
 from pallas_attn.prefill.rows import locate
-from pallas_attn.prefill.schedule import Schedule
-
-import os
-_BLOCKS_PER_WORKER = int(os.environ.get("BW", 4))  # At least the slots for each, and few enough to run all at once.
+from pallas_attn.prefill.schedule import Piece, Schedule
+from pallas_attn.softmax import State
 
 
 def merge_pieces(
@@ -27,7 +25,7 @@ def merge_pieces(
 ) -> tuple[jax.Array, jax.Array | None]:
     """Returns the output and log-sum-exp, with the split items written in among the others."""
     few, many = (RowBlock(rows, options.spec.head_dim) for rows in (4, 16))
-    num_blocks = _BLOCKS_PER_WORKER * schedule.num_workers
+    num_blocks, interpret = schedule.num_slots, options.target.interpret
 
     def merge_splits(inputs: Any, outputs: tuple[Any, Any], _: None) -> None:
         table_gmem, partials_gmem, sinks_gmem = inputs
@@ -35,28 +33,33 @@ def merge_pieces(
         used = schedule.used_slots(totals)
         per_slot = lax.div(num_blocks, lax.max(used, 1))
 
+        def merge_rows(piece: Piece, block: RowBlock, first: jax.Array) -> None:
+            def read(part: jax.Array) -> State:
+                slot = piece.slot - piece.part + part
+                return block.load_state(partials_gmem, slot, block.index(first))
+
+            state = block.fold(read, piece.parts, schedule.num_slots)
+            own = first + registers.iota((block.rows,), 0, block.layout.reduce(1))
+            rows = locate(schedule, piece, own)[1]
+            finish.store_result(
+                *outputs, rows, state, sinks_gmem, block.layout, interpret=interpret
+            )
+
         @pl.when(index < used * per_slot)
-        def _() -> None:
-            slot = lax.div(index, per_slot)
-            piece = schedule.piece(table_gmem, totals, schedule.ticket_of(totals, slot))
+        def merge_share() -> None:
+            ticket = schedule.ticket_of(totals, lax.div(index, per_slot))
+            piece = schedule.piece(table_gmem, totals, ticket)
             rank, peers = piece.part * per_slot + lax.rem(index, per_slot), piece.parts * per_slot
             rows = lax.min(piece.request.q_len * schedule.group - piece.first_row, schedule.block_q)
 
-            def merge(block: RowBlock) -> None:
-                @pl.loop(0, cdiv(lax.max(cdiv(rows, block.rows) - rank, 0), peers))
-                def _(i: jax.Array) -> None:
-                    first, first_slot = (rank + i * peers) * block.rows, slot - piece.part
-
-                    def read(part: jax.Array) -> Any:
-                        return block.load_state(partials_gmem, first_slot + part, block.index(first))
-
-                    state = block.fold(read, piece.parts, schedule.num_slots)
-                    own = first + registers.iota((block.rows,), 0, block.layout.reduce(1))
-                    to, interpret = locate(schedule, piece, own)[1], options.target.interpret
-                    finish.store_result(*outputs, to, state, sinks_gmem, block.layout, interpret=interpret)
+            def merge_by(block: RowBlock) -> None:
+                turns = cdiv(cdiv(rows, block.rows) - rank, peers)
+                pl.loop(0, turns)(
+                    lambda i: merge_rows(piece, block, (rank + i * peers) * block.rows)
+                )
 
             # Fewer rows at a time leave registers for the loads of more parts.
-            lax.cond(rows > few.rows * peers, lambda: merge(many), lambda: merge(few))
+            lax.cond(rows > few.rows * peers, lambda: merge_by(many), lambda: merge_by(few))
 
     return launch_in_place(
         merge_splits,

@@ -44,12 +44,18 @@ def tabulate(schedule: Schedule, lengths: Lengths, target: Target) -> jax.Array:
             def compare(other: jax.Array, sums: Any) -> Any:
                 key = keys_smem[other]
                 before = (keys < key) | ((keys == key) & (index > other))
-                return sums[0] + jnp.where(before, 1, 0), sums[1] + jnp.where(before, counts_smem[other], 0)
+                return sums[0] + jnp.where(before, 1, 0), sums[1] + jnp.where(
+                    before, counts_smem[other], 0
+                )
 
             unroll = 1 if target.interpret else min(size, 8)
-            return lax.fori_loop(0, ceil_div(size, unroll) * unroll, compare, (index * 0, index * 0), unroll=unroll)
+            return lax.fori_loop(
+                0, ceil_div(size, unroll) * unroll, compare, (index * 0, index * 0), unroll=unroll
+            )
 
-        requests, in_order = schedule.batch.describe(lengths_gmem, jnp.minimum(index, size - 1), take)
+        requests, in_order = schedule.batch.describe(
+            lengths_gmem, jnp.minimum(index, size - 1), take
+        )
         requests = requests._replace(q_len=jnp.where(index < size, requests.q_len, 0))
         rank, columns, totals = schedule.plan(requests, in_order, line_up)
         for i, column in enumerate(columns):

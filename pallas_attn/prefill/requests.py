@@ -76,11 +76,16 @@ class Batch:
             return start, stop - start, jnp.where(wrong, 1, 0).max() == 0
 
         kv_start = jnp.minimum(length(lengths.kv_starts, 0), MAX_TOKENS)
-        q_len, kv_len = length(lengths.q_lens, self.max_q_len), length(lengths.kv_lens, self.max_kv_len)
+        q_len, kv_len = (
+            length(lengths.q_lens, self.max_q_len),
+            length(lengths.kv_lens, self.max_kv_len),
+        )
         kv_len = jnp.where((q_len > self.max_q_len) | (kv_len > self.max_kv_len), -1, kv_len)
         if lengths.cu_q_lens is None:
             q_start, source = index * self.max_q_len, index * self.max_kv_len
-            return Requests(q_start, jnp.minimum(q_len, self.max_q_len), source, kv_start, kv_len), True
+            return Requests(
+                q_start, jnp.minimum(q_len, self.max_q_len), source, kv_start, kv_len
+            ), True
 
         (q_start, q_len, in_order), source = ranges(lengths.cu_q_lens, self.max_q_len), index
         if lengths.kv_lens is None:

@@ -37,7 +37,10 @@ def write_padding(
     Those end each row of a dense batch, or the whole of a packed one.
     """
     batch, packed = schedule.batch, lengths_gmem.cu_q_lens is not None
-    heads, peers = schedule.num_kv_heads * schedule.group, schedule.num_workers * schedule.block_q // ROWS
+    heads, peers = (
+        schedule.num_kv_heads * schedule.group,
+        schedule.num_workers * schedule.block_q // ROWS,
+    )
     run_rows, chunks = batch.max_q_len * heads, ceil_div(batch.max_q_len * heads, ROWS)
 
     @pl.loop(0, cdiv((1 if packed else batch.size) * chunks - rank, peers))

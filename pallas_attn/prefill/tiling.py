@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from pallas_attn import checks
-from pallas_attn.call import Operands, Options
+from pallas_attn.call import Options
 from pallas_attn.masks import ceil_div, max_live_keys
 from pallas_attn.prefill.requests import Batch, Lengths
 from pallas_attn.prefill.schedule import MIN_PIECE, Schedule
@@ -28,7 +28,7 @@ class Tiling(NamedTuple):
 
 
 # By head size. An attender holds 64 rows of output, scores and weights at once.
-_WIDE = {
+_16_BIT = {
     64: Tiling(3, 128, 4, (160, 32)),
     128: Tiling(2, 128, 3, (224, 56)),
     256: Tiling(2, 64, 2, (232, 40)),
@@ -41,28 +41,34 @@ _FP8 = {
 }
 
 
-def choose(options: Options) -> Tiling:
-    """Returns the tiling of a call."""
-    import os
-    if t := os.environ.get(f"T{options.spec.head_dim}"):
-        return Tiling(*eval(t))
+def _tiling(options: Options) -> Tiling:
     if options.spec.dtype == checks.FP8:
         return _FP8[options.spec.head_dim]
     if options.spec.head_dim == 64 and options.soft_cap is not None:
         return _CAPPED_64
-    return _WIDE[options.spec.head_dim]
+    return _16_BIT[options.spec.head_dim]
 
 
-def schedule(options: Options, batch: Batch, operands: Operands, lengths: Lengths) -> Schedule:
-    """Returns the schedule of a call."""
-    tiling, num_kv_heads = choose(options), options.spec.num_kv_heads
-    num_tokens, num_q_heads, _ = operands.q.shape
-    group, block_q = num_q_heads // num_kv_heads, tiling.attenders * ROWS
-    most_keys = max_live_keys(batch.max_kv_len, block_q, batch.window)
+def choose(
+    options: Options, batch: Batch, q_shape: tuple[int, ...], lengths: Lengths
+) -> tuple[Tiling, Schedule]:
+    """Returns the tiling and the schedule of a call on `q [N, Hq, D]`."""
+    tiling, num_kv_heads, cores = (
+        _tiling(options),
+        options.spec.num_kv_heads,
+        options.target.num_cores,
+    )
+    group, block_q = q_shape[1] // num_kv_heads, tiling.attenders * ROWS
+    most_items = (q_shape[0] * group // block_q + batch.size) * num_kv_heads
+    most_tiles = ceil_div(max_live_keys(batch.max_kv_len, block_q, batch.window), tiling.block_kv)
+    if most_items <= 2 * cores:
+        # A deep ring hides the start of a piece. At the start of a launch it delays the queries.
+        tiling = tiling._replace(depth=min(tiling.depth, 2))
     # Whole causal sequences have items of every length, which even the workers out unsplit.
     own_keys = lengths.kv_lens is None and lengths.cu_kv_lens is None
     triangles = batch.causal and own_keys and batch.max_q_len == batch.max_kv_len
-    may_split = not triangles and ceil_div(most_keys, tiling.block_kv) >= 2 * MIN_PIECE
-    most_items = (num_tokens * group // block_q + batch.size) * num_kv_heads
-    workers = options.target.num_cores if may_split else min(options.target.num_cores, most_items)
-    return Schedule(batch, num_kv_heads, group, block_q, tiling.block_kv, workers, may_split)
+    may_split = not triangles and most_tiles >= 2 * MIN_PIECE
+    workers = cores if may_split else min(cores, most_items)
+    return tiling, Schedule(
+        batch, num_kv_heads, group, block_q, tiling.block_kv, workers, may_split
+    )

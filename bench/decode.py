@@ -1,0 +1,220 @@
+"""The decode cases, and the implementations that are timed on them."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import pallas_attn as pa
+from bench.case import Case, Contender, normal, shuffled_table
+
+_MAX_GATHER_BYTES = 4 * 2**30
+
+
+class Inputs(NamedTuple):
+    """The arguments of `paged_decode`."""
+
+    q: jax.Array
+    cache: pa.PagedKVCache
+    page_table: jax.Array
+    kv_lens: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Decode(Case):
+    """A case of `paged_decode`.
+
+    Attributes:
+      batch: Pairs of (number of requests, their length).
+      table_tokens: The page table's width, if it is wider than the longest request.
+    """
+
+    page_size: int
+    batch: tuple[tuple[int, int], ...]
+    dtype: Any = jnp.bfloat16
+    fp8: bool = False
+    q_len: int = 1
+    table_tokens: int = 0
+
+    @property
+    def lens(self) -> np.ndarray:
+        """Each request's length."""
+        return np.concatenate([np.full(n, size, np.int32) for n, size in self.batch])
+
+    @property
+    def live_bytes(self) -> int:
+        """The bytes of keys, values and scales that attention must read."""
+        per_head = self.head_dim + 4 if self.fp8 else self.head_dim * jnp.dtype(self.dtype).itemsize
+        return 2 * int(self.lens.sum()) * self.heads[1] * per_head
+
+    def inputs(self) -> Inputs:
+        """The pool holds the live pages and no others."""
+        pages = -(-self.lens // self.page_size)
+        shape = (int(pages.sum()), self.page_size, self.heads[1], self.head_dim)
+        pools = [normal(i, shape, jnp.float8_e4m3fn if self.fp8 else self.dtype) for i in (1, 2)]
+        scales = [
+            jax.random.uniform(key, (shape[0], shape[2], shape[1]), jnp.float32, 0.5, 1.5)
+            for key in (jax.random.split(jax.random.key(3, impl="rbg")) if self.fp8 else ())
+        ]
+        q = normal(0, (len(pages), self.q_len, self.heads[0], self.head_dim), self.dtype)
+        table = shuffled_table(pages, self.table_tokens // self.page_size)
+        return Inputs(q, pa.PagedKVCache(*pools, *scales), table, jnp.asarray(self.lens))
+
+    def reference(self) -> Callable[[Inputs], jax.Array]:
+        """The XLA back end."""
+        return _in_float32
+
+    def contenders(self, *, on_gpu: bool) -> dict[str, Contender | str]:
+        """Ours in several forms, the peers, and a plain read."""
+        found: dict[str, Contender | str] = {
+            "ours": Contender(_ours),
+            "planned": Contender(_planned),
+        }
+        if self.workload in ("uneven", "depth"):
+            for n in (1, 8):
+                found[f"num_splits={n}"] = Contender(functools.partial(_ours, num_splits=n))
+        if self.table_tokens:
+            return found
+
+        if on_gpu and self.live_bytes <= _MAX_GATHER_BYTES:
+            found["backend=xla"] = Contender(functools.partial(_ours, backend="xla"))
+        no_cudnn = "needs a GPU" if not on_gpu else "takes no FP8 cache" if self.fp8 else None
+        found["cuDNN paged"] = no_cudnn or Contender(_cudnn_paged, _with_q_lens, is_peer=True)
+        found["cuDNN dense"] = no_cudnn or Contender(_cudnn_dense, _gather, is_peer=True)
+        padded = 4 * len(self.lens) * int(self.lens.max()) * self.heads[1] * self.head_dim
+        too_large = f"would gather {padded / 2**30:.0f} GiB" if padded > _MAX_GATHER_BYTES else None
+        found["XLA gather"] = too_large or Contender(_xla_gather, is_peer=True)
+        found["read"] = Contender(_read, functools.partial(_words, self.live_bytes), is_floor=True)
+        return found
+
+
+def _in_float32(inputs: Inputs) -> jax.Array:
+    return _ours(inputs._replace(q=inputs.q.astype(jnp.float32)), backend="xla")
+
+
+def _ours(inputs: Inputs, **options: Any) -> jax.Array:
+    return pa.paged_decode(*inputs, **options)
+
+
+def _planned(inputs: Inputs) -> jax.Array:
+    q, cache, table, lens = inputs
+    plan = pa.plan_decode(lens, cache, num_q_heads=q.shape[2], q_len=q.shape[1])
+    return pa.paged_decode(q, cache, table, plan)
+
+
+def _gather(inputs: Inputs) -> tuple[jax.Array, ...]:
+    """Returns q, dense keys, dense values and the lengths."""
+    q, cache, table, lens = inputs
+
+    def dense(pool: Any, scale: jax.Array | None) -> jax.Array:
+        pages = pool[table].astype(q.dtype)
+        if scale is not None:
+            pages = (pages * scale[table].swapaxes(2, 3)[..., None]).astype(q.dtype)
+        return pages.reshape(len(q), -1, *pool.shape[2:])
+
+    return q, dense(cache.k, cache.k_scale), dense(cache.v, cache.v_scale), lens
+
+
+def _xla_gather(inputs: Inputs) -> jax.Array:
+    q, k, v, lens = _gather(inputs)
+    grouped = q.reshape(*q.shape[:2], k.shape[2], -1, q.shape[3])
+    scores = jnp.einsum("bthgd,bshd->bthgs", grouped, k, preferred_element_type=jnp.float32)
+    last = lens[:, None] - q.shape[1] + jnp.arange(q.shape[1])
+    visible = jnp.arange(k.shape[1]) <= last[:, :, None, None, None]
+    weights = jax.nn.softmax(scores * q.shape[3] ** -0.5, where=visible)
+    return jnp.einsum("bthgs,bshd->bthgd", weights.astype(q.dtype), v).reshape(q.shape)
+
+
+def _cudnn_dense(dense: tuple[jax.Array, ...]) -> jax.Array:
+    """Reads keys that are already contiguous and of one length: the easiest form of the job."""
+    q, k, v, _ = dense
+    return jax.nn.dot_product_attention(q, k, v, implementation="cudnn")
+
+
+def _with_q_lens(inputs: Inputs) -> tuple[Inputs, jax.Array]:
+    return inputs, jnp.ones_like(inputs.kv_lens)
+
+
+def _cudnn_paged(prepared: tuple[Inputs, jax.Array]) -> Any:
+    from jax._src.cudnn import fused_attention_stablehlo as cudnn
+
+    (q, cache, table, lens), q_lens = prepared
+    table, v = table[:, None, :, None], cast(jax.Array, cache.v)
+    scale, mask = q.shape[3] ** -0.5, cudnn.MaskType.PADDING
+    return cudnn.paged_attention(
+        q, cache.k, v, q_lens, lens, table, table, scale=scale, mask_type=mask
+    )
+
+
+def _words(num_bytes: int, _: Inputs) -> jax.Array:
+    return jax.random.bits(jax.random.key(0, impl="rbg"), (max(num_bytes // 4096, 1), 1024))
+
+
+def _read(words: jax.Array) -> jax.Array:
+    return words.max(axis=1)
+
+
+def _decode(n: int, size: int, recorded: tuple[str, float], target: float) -> list[Decode]:
+    case = Decode("decode", f"{n} x {size}", (32, 8), 128, 16, ((n, size),))
+    raced = dataclasses.replace(case, recorded=recorded, target=target)
+    wide = dataclasses.replace(case, workload="wide table", table_tokens=2**17)
+    return [raced, dataclasses.replace(raced, page_size=64), wide]
+
+
+def _uneven(*batch: tuple[int, int], flashinfer: float | None, target: float | None) -> Decode:
+    name = " + ".join(f"{n} x {size}" if n > 1 else str(size) for n, size in batch)
+    recorded = None if flashinfer is None else ("FlashInfer", flashinfer)
+    return Decode(
+        "uneven",
+        name,
+        (16, 1),
+        128,
+        128,
+        batch,
+        fp8=True,
+        q_len=4,
+        recorded=recorded,
+        target=target,
+    )
+
+
+def _depth(size: int, recorded: tuple[str, float] | None, target: float | None) -> Decode:
+    case = Decode("depth", f"1 x {size}", (24, 4), 256, 64, ((1, size),), jnp.float16)
+    return dataclasses.replace(case, recorded=recorded, target=target)
+
+
+def _other(heads: tuple[int, int], head_dim: int, page_size: int, *, fp8: bool = False) -> Decode:
+    name = f"48 x 4096, heads {heads[0]}/{heads[1]}, D {head_dim}, {'FP8' if fp8 else 'bf16'}"
+    return Decode("other shapes", name, heads, head_dim, page_size, ((48, 4096),), fp8=fp8)
+
+
+CASES = [
+    *_decode(1, 1024, ("cuDNN", 8.2), 7.0),
+    *_decode(1, 32768, ("FlashInfer", 53.0), 50),
+    *_decode(16, 4096, ("cuDNN", 92.2), 92),
+    *_decode(64, 4096, ("FlashInfer", 357), 357),
+    *_decode(256, 1024, ("FlashInfer", 360), 360),
+    _uneven((1, 200003), (7, 257), flashinfer=57.4, target=36),
+    _uneven((1, 200003), (199, 257), flashinfer=82.3, target=50),
+    _uneven((8, 257), flashinfer=11.6, target=9.0),
+    _uneven((200, 200000), flashinfer=7236, target=3900),
+    _depth(256, ("JAX 0.11 kernel", 8.5), 7.0),
+    _depth(1024, ("cuDNN", 10.4), 8.5),
+    _depth(16384, ("FlashInfer", 33.1), 30),
+    _other((64, 8), 64, 16),
+    _other((28, 4), 128, 16),
+    _other((64, 8), 64, 64, fp8=True),
+    _other((32, 8), 128, 16, fp8=True),
+    _other((16, 2), 256, 64, fp8=True),
+]
+
+# For a machine with no GPU.
+SMALL_CASES = [
+    Decode("decode", "4 x 256", (32, 8), 128, 16, ((4, 256),)),
+    _uneven((1, 2003), (7, 57), flashinfer=None, target=None),
+    _depth(256, None, None),
+]
