@@ -25,6 +25,8 @@ import pallas_attn as pa
 from bench import decode, prefill, timing
 from bench.case import Case, Contender
 
+_UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0}  # For programs that are not timed.
+
 
 @dataclasses.dataclass(frozen=True)
 class Programs:
@@ -50,8 +52,8 @@ def compile_case(case: Case, on_gpu: bool) -> Programs:
             return f"refused: {str(error).splitlines()[0]}"
 
     return Programs(
-        jax.jit(case.inputs).lower().compile(),
-        _compile(case.reference(), shapes),
+        jax.jit(case.inputs).lower().compile(_UNTUNED),
+        _compile(case.reference(), shapes, _UNTUNED),
         {name: build(found) for name, found in case.contenders(on_gpu=on_gpu).items()},
     )
 
@@ -59,13 +61,13 @@ def compile_case(case: Case, on_gpu: bool) -> Programs:
 _compiled: dict[Any, concurrent.futures.Future[Any]] = {}
 
 
-def _compile(function: Any, argument: Any) -> Any:
+def _compile(function: Any, argument: Any, options: dict[str, Any] | None = None) -> Any:
     """Compiles each function once for each shape, however many threads ask."""
     mine: concurrent.futures.Future[Any] = concurrent.futures.Future()
     shared = _compiled.setdefault((function, str(argument)), mine)
     if shared is mine:
         try:
-            mine.set_result(jax.jit(function).lower(argument).compile())
+            mine.set_result(jax.jit(function).lower(argument).compile(options))
         except Exception as error:
             mine.set_exception(error)
     return shared.result()

@@ -1,5 +1,7 @@
 """What this machine can run, and how to trace for a GPU that it does not have."""
 
+from unittest import mock
+
 import jax
 import pytest
 
@@ -25,4 +27,19 @@ def lower_for_hopper(function, *args, **jit_options):
     """Returns the text of `function` lowered for sm_90, with or without a GPU."""
     with backends.tracing_for(H100):
         traced = jax.jit(lambda *args: function(*args), **jit_options).trace(*args)
-    return traced.lower(lowering_platforms=("cuda",)).as_text()
+    with _keeping_signs():
+        return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def _keeping_signs():
+    """Mosaic makes `where(array, scalar, x)` unsigned, and the interpreter does not."""
+    from jax.experimental.mosaic.gpu import FragmentedArray
+
+    select = FragmentedArray.select
+
+    def checked(flags, on_true, on_false):
+        result = select(flags, on_true, on_false)
+        assert result.is_signed == on_true.is_signed, "Put the array first in this jnp.where."
+        return result
+
+    return mock.patch.object(FragmentedArray, "select", checked)

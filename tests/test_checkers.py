@@ -1,11 +1,12 @@
 """The checks that judge the library can themselves fail."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import reference
-from tests.machine import INTERPRETED
+from tests.machine import H100, INTERPRETED, lower_for_hopper, needs_mosaic
 from tests.problems import BF16, make_problem
 
 
@@ -37,6 +38,19 @@ def test_judge_rejects_a_small_fault_in_a_long_request(fault):
         lse[1] += 1e-4
     with pytest.raises(AssertionError, match=r"error of (out|lse)\[1\]"):
         problem.assert_solved(out, lse)
+
+
+@needs_mosaic
+def test_lowering_check_sees_an_integer_lose_its_sign():
+    from pallas_attn.hopper import launch, registers
+
+    def body(_, out_gmem, __):
+        index = registers.iota((128,), 0, registers.vector_layout(128))
+        out_gmem[...] = jnp.maximum(jnp.where(index < 5, -1, index), 0)
+
+    shape = jax.ShapeDtypeStruct((128,), jnp.int32)
+    with pytest.raises(AssertionError, match="array first"):
+        lower_for_hopper(lambda: launch.launch(body, (), outputs=shape, grid={"x": 1}, target=H100))
 
 
 @pytest.mark.skipif(not INTERPRETED, reason="Races are detected by the interpreter")

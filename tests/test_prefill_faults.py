@@ -200,11 +200,23 @@ def test_hugely_negative_scores_give_the_true_softmax(backend, dtype, kv_len):
     assert (np.abs(lse + 262144) < 10).all()
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("base", [-(2.0**35), 2.0**22, 2.0**35])
-def test_logits_past_the_kernels_limit_give_nan_and_never_zeros(base):
-    results = make_prefill("paged", [(20, 300)], q=128.0, k=keys_scoring(base)).run("mosaic")
-    assert all(np.isnan(as_float(x)).all() for x in results)
+@compiled_backends
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+def test_logits_of_every_size_beside_each_other(backend, dtype):
+    """One channel decides the scores, so they are exact. Each head has its own size."""
+
+    def keys(rng, positions, shape):
+        return np.eye(64)[0] * (positions * rng.integers(-8, 9, len(positions)))[:, None, None]
+
+    sizes = 2.0 ** np.arange(-6, 15, 3)
+    shape = {"heads": (7, 1), "q": sizes[:, None] * np.eye(64)[0], "k": keys, "dtype": dtype}
+    problem = make_prefill("paged", [(40, 400)], **shape)
+    for scale in (0.125, 4096.0):
+        out, lse = problem.run(backend, scale=scale)
+        for head in range(7):
+            one = np.s_[:, head : head + 1]
+            problem.replace(q=problem.q[one]).assert_solved(out[one], lse[one], scale=scale)
+    assert lse.max() > 1e10
 
 
 @compiled_backends

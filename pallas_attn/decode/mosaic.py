@@ -146,6 +146,7 @@ class _Block:
                 soft_cap=options.soft_cap,
                 visible=visible(tokens),
                 shared=(visible(q_len - 1)[0], visible(0)[1]),
+                interpret=interpret,
             )
             running = self._for_each_tile(piece, step, attender.add_tile, attender.start())
             num_tiles = self._tiles(piece)[1]

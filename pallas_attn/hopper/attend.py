@@ -13,14 +13,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_attn import softmax
 from pallas_attn.hopper.pages import PageStream, Tile
 from pallas_attn.hopper.registers import COLUMNS, WGMMA, WIDE, empty_state, iota
+from pallas_attn.hopper.rows import any_in_warp
 from pallas_attn.softmax import LOG2E, State, per_row
 
 # float16 loses precision below 2^-14 and has room up to 2^15. So weights, which are at most 1,
 # are multiplied by 2^14 first, and so are queries, once each row's largest is near 1.
 _FLOAT16_BOOST = 14
 
-# Beyond this, rounding can leave the largest fused exponent more than 1 away from its aim.
-_FUSED_LIMIT = 2.0**21
+# Up to this exponent, one multiply-add is as good as subtracting the maximum first.
+_FUSED_LIMIT = 128.0
 
 _TINY = float(jnp.finfo(jnp.float32).tiny)
 _CHUNK = 64  # The fewest keys that a WGMMA takes from a swizzled tile.
@@ -93,8 +94,9 @@ class Attender:
       soft_cap: The cap on logits, if any.
       visible: The range of keys that each row sees. Its start is None if it is always 0.
       shared: A range of keys that all rows see. Tiles within it need no mask.
-      fused: Whether one multiply-add takes a score to its exponent, in place of three operations.
-        It needs a positive scale, no cap and no per-token scales, and logits within 2^21.
+      interpret: Whether this runs in the interpreter.
+      fused: Whether the scale waits until one multiply-add takes a score to its exponent, which
+        saves two operations in six. It needs a positive scale, and no cap or per-token scales.
     """
 
     stream: PageStream
@@ -103,6 +105,7 @@ class Attender:
     soft_cap: float | None
     visible: tuple[jax.Array | None, jax.Array]
     shared: tuple[jax.Array, jax.Array]
+    interpret: bool
     fused: bool = False
 
     @property
@@ -139,7 +142,7 @@ class Attender:
         return scores
 
     def logits(self, tile: Tile, scores: jax.Array) -> jax.Array:
-        """Returns a tile's masked logits. If `fused`, they still lack the scale."""
+        """Returns a tile's masked logits. If `fused`, they and their maxima lack the scale."""
         if self.fused:
             return self._mask(tile, scores)
         logits, scales = _times(scores, self.scale), self.stream.token_scales(tile)
@@ -154,30 +157,31 @@ class Attender:
 
     def row_max(self, logits: jax.Array, running: Running) -> jax.Array:
         """Returns each row's largest logit so far."""
-        largest = logits.max(axis=1)
-        return jnp.maximum(running.state.row_max, largest * self.scale if self.fused else largest)
+        return jnp.maximum(running.state.row_max, logits.max(axis=1))
 
     def weigh(
         self, tile: Tile, logits: jax.Array, row_max: jax.Array, running: Running
     ) -> tuple[jax.Array, jax.Array, Running]:
         """Returns a tile's weights, the factor that `acc` still needs, and the new state."""
         state, inverse_v = running.state, self.stream.token_scales(tile).inverse_v
-        if self.fused:
-            shift = self._shift(row_max)
-            weights = jnp.exp2(_times(logits, self.scale * LOG2E) - per_row(shift, logits))
-            rescale = jnp.exp2(self._shift(state.row_max) - shift)
-        else:
-            exponents = (logits - per_row(row_max, logits)) * LOG2E
-            weights = jnp.exp2(exponents + self._boost if self._boost else exponents)
-            rescale = softmax.exp(state.row_max - row_max)
+        gain = self.scale * LOG2E if self.fused else LOG2E
+        weights = jnp.exp2(self._exponents(logits, row_max, gain))
+        rescale = jnp.exp2((state.row_max - row_max) * gain)
         unscaled = weights if inverse_v is None else weights * _per_key(inverse_v, weights)
         before, added = state.row_sum * rescale, running.residue * rescale + unscaled.sum(axis=1)
         state = State(state.acc, row_max, before + added)
         return weights, rescale, Running(state, added - (state.row_sum - before))
 
-    def _shift(self, row_max: jax.Array) -> jax.Array:
-        """Returns what is taken off fused exponents. The maximum makes it round one way always."""
-        return jnp.maximum(row_max * LOG2E - self._boost, softmax.NO_LOGIT)
+    def _exponents(self, logits: jax.Array, row_max: jax.Array, gain: Any) -> jax.Array:
+        """Returns `(logits - row_max) * gain`, plus the boost."""
+        if not self.fused:
+            exponents = (logits - per_row(row_max, logits)) * gain
+            return exponents + self._boost if self._boost else exponents
+        large = jnp.abs(row_max * gain) > _FUSED_LIMIT
+        first = jnp.where(large, row_max, 0.0)
+        needed = any_in_warp(large, interpret=self.interpret)
+        logits = lax.cond(needed, lambda: logits - per_row(first, logits), lambda: logits)
+        return _times(logits, gain) + per_row((first - row_max) * gain + self._boost, logits)
 
     def rounded(self, weights: jax.Array) -> jax.Array:
         """Returns weights as WGMMA takes them."""
@@ -199,14 +203,11 @@ class Attender:
 
     def settle(self, running: Running, lost: jax.Array) -> State:
         """Turns a running state into a true one, or into NaN if its keys were `lost`."""
-        acc, row_max, row_sum = running.state
-        excess: Any = 2.0**-self._boost
+        (acc, row_max, row_sum), unboost = running.state, 2.0**-self._boost
         if self.fused:
-            empty = row_max == softmax.NO_LOGIT
-            excess = jnp.where(empty, 0.0, jnp.exp2(self._shift(row_max) - row_max * LOG2E))
-            excess = jnp.where(empty | (jnp.abs(row_max) < _FUSED_LIMIT), excess, jnp.nan)
-        acc = _times(acc, self.stream.head_scale("v") * excess)
-        return State(acc, row_max, jnp.where(lost, jnp.nan, row_sum * excess))
+            row_max = jnp.where(row_max == softmax.NO_LOGIT, row_max, row_max * self.scale)
+        acc *= self.stream.head_scale("v") * unboost
+        return State(acc, row_max, jnp.where(lost, jnp.nan, row_sum * unboost))
 
     def _cap(self, logits: jax.Array) -> jax.Array:
         """`softmax.cap_logits` without the hardware's tanh, which has only 11 good bits."""

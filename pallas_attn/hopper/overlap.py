@@ -20,9 +20,9 @@ from pallas_attn.hopper.pages import PageStream, Tile
 Tiles = Callable[[jax.Array | int], Tile]
 
 
-def add_tiles(attender: Attender, tiles: Tiles, count: jax.Array, *, interpret: bool) -> Running:
+def add_tiles(attender: Attender, tiles: Tiles, count: jax.Array) -> Running:
     """Returns the running state of `count >= 1` tiles. The ring of values needs two slots."""
-    values = attender.stream.operands["v"]
+    values, interpret = attender.stream.operands["v"], attender.interpret
 
     def weigh(tile: Tile, scores: jax.Array, running: Running) -> tuple[Any, Any, Running]:
         logits, running = attender.logits(tile, scores), running.with_acc(None)

@@ -1,4 +1,4 @@
-"""Moving chosen rows between global memory and registers.
+"""What a thread does with its own rows of an array: reading, writing and voting on them.
 
 A block's query rows belong to different tokens and heads, and often only a few exist. Pallas can
 only move whole arrays, through shared memory. Here each thread reads or writes its own rows
@@ -15,9 +15,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm, vector
+from jaxlib.mlir.dialects import arith, llvm, nvvm, vector
 
-from pallas_attn.hopper.registers import WGMMA, WIDE
+from pallas_attn.hopper.registers import ROWS, WGMMA, WIDE
 from pallas_attn.hopper.versions import READ_ONLY
 
 
@@ -71,6 +71,21 @@ def scatter_rows(
                     llvm.store(register, to)
 
     scatter(ref, rows, values)
+
+
+def any_in_warp(flags: jax.Array, *, interpret: bool) -> jax.Array:
+    """Says whether a flag is set for any of this warp's WGMMA rows. Warps may disagree."""
+    if interpret:
+        return flags.any()
+    scalar = plgpu.ShapeDtypeStruct((), jnp.bool, plgpu.Layout.WG_SPLAT(()))
+
+    @plgpu.inline_mgpu(arg_types=(ROWS,), return_type=scalar)
+    def vote(_: Any, flags: Any) -> Any:
+        all_lanes = mgpu.c(0xFFFFFFFF, ir.IntegerType.get_signless(32))
+        found = nvvm.vote_sync(all_lanes, arith.ori(*_own_rows(flags)), "any")
+        return mgpu.FragmentedArray.splat(found, (), is_signed=False)
+
+    return vote(flags)
 
 
 def _widen(values: Any) -> Any:

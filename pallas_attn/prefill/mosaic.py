@@ -206,13 +206,12 @@ class _Block:
             soft_cap=self.options.soft_cap,
             visible=(None if from_zero else start, stop),
             shared=(batch.visible(request, last)[0], batch.visible(request, first)[1]),
+            interpret=interpret,
             fused=fused,
         )
 
         def some_keys() -> State:
-            running = overlap.add_tiles(
-                attender, self._tiles(piece, step), count, interpret=interpret
-            )
+            running = overlap.add_tiles(attender, self._tiles(piece, step), count)
             return attender.settle(running, stream.was_lost(step, step + count - 1))
 
         def no_keys() -> State:
@@ -229,7 +228,7 @@ class _Block:
 
         if partials is None:
             return whole()
-        in_slot = jnp.where(rows < 0, -1, self._index)
+        in_slot = jnp.where(rows >= 0, self._index, -1)
         lax.cond(
             piece.parts == 1,
             whole,

@@ -43,15 +43,12 @@ def tabulate(schedule: Schedule, lengths: Lengths, target: Target) -> jax.Array:
 
             def compare(other: jax.Array, sums: Any) -> Any:
                 key = keys_smem[other]
-                before = (keys < key) | ((keys == key) & (index > other))
-                return sums[0] + jnp.where(before, 1, 0), sums[1] + jnp.where(
-                    before, counts_smem[other], 0
-                )
+                before = ((keys < key) | ((keys == key) & (index > other))).astype(jnp.int32)
+                return sums[0] + before, sums[1] + before * counts_smem[other]
 
             unroll = 1 if target.interpret else min(size, 8)
-            return lax.fori_loop(
-                0, ceil_div(size, unroll) * unroll, compare, (index * 0, index * 0), unroll=unroll
-            )
+            others = ceil_div(size, unroll) * unroll  # The spare ones come before none.
+            return lax.fori_loop(0, others, compare, (index * 0, index * 0), unroll=unroll)
 
         requests, in_order = schedule.batch.describe(
             lengths_gmem, jnp.minimum(index, size - 1), take

@@ -73,14 +73,14 @@ class Batch:
         def ranges(offsets: Any, end: int) -> tuple[jax.Array, jax.Array, jax.Array]:
             start, stop = take(offsets, index), take(offsets, index + 1)
             wrong = (stop < start) | (stop > end) | ((index == 0) & (start != 0))
-            return start, stop - start, jnp.where(wrong, 1, 0).max() == 0
+            return start, stop - start, wrong.astype(jnp.int32).max() == 0
 
         kv_start = jnp.minimum(length(lengths.kv_starts, 0), MAX_TOKENS)
         q_len, kv_len = (
             length(lengths.q_lens, self.max_q_len),
             length(lengths.kv_lens, self.max_kv_len),
         )
-        kv_len = jnp.where((q_len > self.max_q_len) | (kv_len > self.max_kv_len), -1, kv_len)
+        kv_len = jnp.where((q_len <= self.max_q_len) & (kv_len <= self.max_kv_len), kv_len, -1)
         if lengths.cu_q_lens is None:
             q_start, source = index * self.max_q_len, index * self.max_kv_len
             return Requests(
