@@ -106,6 +106,7 @@ class PageStream:
     layer: tuple[jax.Array, ...]
     head: jax.Array
     buffers: Buffers
+    shared: bool = False  # Whether attenders share tiles, so that none of them can clear one.
 
     @property
     def block_kv(self) -> int:
@@ -132,12 +133,9 @@ class PageStream:
     def _scale_slot(self, step: jax.Array) -> jax.Array:
         return lax.rem(step, self.operands["k"].depth + 1)
 
-    def load(self, request: jax.Array, tile: Tile, *, clear: bool = False) -> None:
-        """Loader: starts a tile's copies.
-
-        With `clear`, it also clears dead values, which attenders that share a tile cannot.
-        """
-        clear &= self.buffers.widened is None
+    def load(self, request: jax.Array, tile: Tile) -> None:
+        """Loader: starts a tile's copies."""
+        clear = self.shared and self.buffers.widened is None
         dirty, lost = self.reaches_outside(tile, tile.start, tile.stop), self.buffers.lost
         each = self.block_kv // self._copy_size // lost.shape[1]
 
@@ -249,9 +247,9 @@ class PageStream:
         return (tile.origin < start) | (tile.origin + self.block_kv > stop)
 
     def take_values(self, tile: Tile) -> Any:
-        """A lone attender: waits for a tile's values, and returns them with dead ones cleared."""
+        """Attender: waits for a tile's values, and returns them with dead ones cleared."""
         v_smem = self.operands["v"].take(tile.step)
-        if self.buffers.widened is None:
+        if not self.shared and self.buffers.widened is None:
 
             @pl.when(self.reaches_outside(tile, tile.start, tile.stop))
             def _() -> None:

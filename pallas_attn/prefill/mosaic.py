@@ -21,20 +21,19 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn.call import Operands, Options, Results
-from pallas_attn.hopper import contiguous, finish, overlap, pages, registers
+from pallas_attn.hopper import contiguous, finish, loops, pages, registers
 from pallas_attn.hopper.attend import Attender, stage_queries
 from pallas_attn.hopper.launch import ROLE, launch_in_place, run_roles
 from pallas_attn.hopper.pages import PageStream, Tile
 from pallas_attn.hopper.ring import Ring, swizzled
 from pallas_attn.hopper.rows import gather_rows
 from pallas_attn.hopper.tickets import draw_ticket
-from pallas_attn.prefill import tiling
 from pallas_attn.prefill.mosaic_merge import merge_pieces
 from pallas_attn.prefill.mosaic_plan import tabulate
 from pallas_attn.prefill.requests import Batch, Lengths, Requests
 from pallas_attn.prefill.rows import locate, write_padding
 from pallas_attn.prefill.schedule import Piece, Schedule
-from pallas_attn.prefill.tiling import ROWS
+from pallas_attn.prefill.tiling import ROWS, Tiling, choose
 from pallas_attn.softmax import State
 
 # What follows a block's last piece. Only this one has a negative number of tiles.
@@ -46,9 +45,9 @@ def prefill(
 ) -> tuple[jax.Array, Any]:
     """Returns the output, and the log-sum-exp or None."""
     options, batch = static
-    tiles, schedule = tiling.choose(options, batch, operands.q.shape, lengths)
+    tiling, schedule = choose(options, batch, operands.q.shape, lengths)
     table = tabulate(schedule, lengths, options.target)
-    results, table = _attend(options, tiles, schedule, operands, lengths, table)
+    results, table = _attend(options, tiling, schedule, operands, lengths, table)
     if results.partials is None:
         return results.out, results.lse
     return merge_pieces(options, schedule, table, results, operands.sinks)
@@ -56,7 +55,7 @@ def prefill(
 
 def _attend(
     options: Options,
-    tiles: tiling.Tiling,
+    tiling: Tiling,
     schedule: Schedule,
     operands: Operands,
     lengths: Lengths,
@@ -66,9 +65,9 @@ def _attend(
     aligned = lengths.cu_q_lens is None and max(schedule.batch.max_kv_len, 1) % 8 == 0
     needs_views = not (paged or aligned or options.target.interpret)
     if not paged:
-        spec = contiguous.cut_into_copies(spec, tiles.block_kv, aligned=aligned)
-    rings = {"depth": tiles.depth, "wide_depth": 2, "attenders": tiles.attenders}
-    buffers = pages.declare(spec, cache, tiles.block_kv, **rings)
+        spec = contiguous.cut_into_copies(spec, tiling.block_kv, aligned=aligned)
+    rings = {"depth": tiling.depth, "wide_depth": 2, "attenders": tiling.attenders}
+    buffers = pages.declare(spec, cache, tiling.block_kv, **rings)
     if needs_views:
         cache, buffers = contiguous.add_views(spec, cache, buffers)
 
@@ -76,17 +75,17 @@ def _attend(
         (refs, lengths), (results, table), (q_smem, buffers, pieces) = inputs, outputs, scratch
         layer = tuple(ref[()] for ref in refs.layer)
         kind: Any = PageStream if paged else contiguous.ContiguousStream
-        stream = kind(spec, refs.cache, refs.page_table, layer, None, buffers)  # Pieces name heads.
+        stream = kind(spec, refs.cache, refs.page_table, layer, None, buffers, shared=True)
         stream = stream.with_views() if needs_views else stream
         in_memory = (refs, lengths, table, results, stream, q_smem, pieces)
-        block = _Block(options, schedule, *in_memory, lax.axis_index(ROLE))
+        block = _Block(options, tiling, schedule, *in_memory, lax.axis_index(ROLE))
         roles = [block.attender, block.loader, block.widener]
-        run_roles(roles[: len(tiles.registers)], tiles.registers)
+        run_roles(roles[: len(tiling.registers)], tiling.registers)
 
     q = operands.q.reshape(-1, spec.head_dim)
     partial_rows = (schedule.num_slots, schedule.block_q) if schedule.may_split else None
     results = Results.declare(options, q, partial_rows)
-    num_roles = tiles.attenders + len(tiles.registers) - 1
+    num_roles = tiling.attenders + len(tiling.registers) - 1
     q_dtype = jnp.float16 if buffers.widened else q.dtype
     pieces = plgpu.SMEM((2, len(jax.tree.leaves(_END)) + 1), jnp.int32)  # A word is the ticket's.
     return launch_in_place(
@@ -94,7 +93,7 @@ def _attend(
         (operands._replace(q=q, cache=cache), lengths),
         (jax.tree.map(lambda x: lax.empty(x.shape, x.dtype), results), table),
         scratch=(
-            swizzled((tiles.attenders, ROWS, spec.head_dim), q_dtype),
+            swizzled((tiling.attenders, ROWS, spec.head_dim), q_dtype),
             buffers,
             Ring.declare(pieces, consumers=num_roles - 1),
         ),
@@ -109,6 +108,7 @@ class _Block:
     """One block of the attention kernel, with a method for each role."""
 
     options: Options
+    tiling: Tiling
     schedule: Schedule
     refs: Operands
     lengths_gmem: Lengths
@@ -135,7 +135,7 @@ class _Block:
             announce(number, piece)
             stream, tiles = self._stream(piece), self._tiles(piece, step)
             source = piece.request.source
-            pl.loop(0, piece.num_tiles)(lambda i: stream.load(source, tiles(i), clear=True))
+            pl.loop(0, piece.num_tiles)(lambda i: stream.load(source, tiles(i)))
             ticket = draw_ticket(
                 table_gmem.at[-1:],
                 pieces.tiles_smem.at[0, -1:],
@@ -179,7 +179,7 @@ class _Block:
                 self._store(self._piece(number), state)
 
             def skip() -> None:
-                overlap.skip_tiles(self.stream, self._tiles(piece, step), piece.num_tiles)
+                loops.skip(self.stream, self._tiles(piece, step), piece.num_tiles)
 
             first_row = piece.first_row + self.role * ROWS
             lax.cond(first_row < piece.request.q_len * schedule.group, attend, skip)
@@ -211,7 +211,8 @@ class _Block:
         )
 
         def some_keys() -> State:
-            running = overlap.add_tiles(attender, self._tiles(piece, step), count)
+            add_tiles = loops.overlapped if self.tiling.overlap else loops.in_turn
+            running = add_tiles(attender, self._tiles(piece, step), count)
             return attender.settle(running, stream.was_lost(step, step + count - 1))
 
         def no_keys() -> State:
@@ -272,7 +273,7 @@ class _Block:
     def _stream(self, piece: Piece) -> PageStream:
         return dataclasses.replace(self.stream, head=piece.head)
 
-    def _tiles(self, piece: Piece, step: jax.Array) -> overlap.Tiles:
+    def _tiles(self, piece: Piece, step: jax.Array) -> loops.Tiles:
         """Returns a piece's tiles by number. A key is live if any query of its request sees it."""
         start, stop = self.schedule.batch.visible(piece.request, 0)[0], piece.request.kv_len
         return lambda i: Tile(step + i, (piece.first_tile + i) * self.stream.block_kv, start, stop)

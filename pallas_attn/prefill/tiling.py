@@ -19,21 +19,25 @@ class Tiling(NamedTuple):
       block_kv: The keys in a tile.
       depth: The tiles of K, and of V, that shared memory holds.
       registers: For a thread of an attender, the loader and the widener, if there is one.
+      overlap: Whether an attender overlaps its softmax with its own matmul. It then holds 64 rows
+        of output, scores and weights at once.
     """
 
     attenders: int
     block_kv: int
     depth: int
     registers: tuple[int, ...]
+    overlap: bool = True
 
 
-# By head size. An attender holds 64 rows of output, scores and weights at once.
-_16_BIT = {
+# By head size. A third attender gains more than overlap does, so it comes first where both do not
+# fit in the registers. A soft cap leaves no room for it.
+_PLAIN = {
     64: Tiling(3, 128, 4, (160, 32)),
-    128: Tiling(2, 128, 3, (224, 56)),
+    128: Tiling(3, 128, 2, (160, 32), overlap=False),
     256: Tiling(2, 64, 2, (232, 40)),
 }
-_CAPPED_64 = Tiling(2, 128, 4, (224, 56))  # A cap needs more registers than three attenders have.
+_CAPPED = {64: Tiling(2, 128, 4, (224, 56)), 128: Tiling(2, 128, 3, (224, 56)), 256: _PLAIN[256]}
 _FP8 = {
     64: Tiling(2, 128, 2, (192, 56, 72)),
     128: Tiling(2, 64, 2, (192, 56, 72)),
@@ -41,23 +45,13 @@ _FP8 = {
 }
 
 
-def _tiling(options: Options) -> Tiling:
-    if options.spec.dtype == checks.FP8:
-        return _FP8[options.spec.head_dim]
-    if options.spec.head_dim == 64 and options.soft_cap is not None:
-        return _CAPPED_64
-    return _16_BIT[options.spec.head_dim]
-
-
 def choose(
     options: Options, batch: Batch, q_shape: tuple[int, ...], lengths: Lengths
 ) -> tuple[Tiling, Schedule]:
     """Returns the tiling and the schedule of a call on `q [N, Hq, D]`."""
-    tiling, num_kv_heads, cores = (
-        _tiling(options),
-        options.spec.num_kv_heads,
-        options.target.num_cores,
-    )
+    spec, cores = options.spec, options.target.num_cores
+    tilings = _FP8 if spec.dtype == checks.FP8 else _CAPPED if options.soft_cap else _PLAIN
+    tiling, num_kv_heads = tilings[spec.head_dim], spec.num_kv_heads
     group, block_q = q_shape[1] // num_kv_heads, tiling.attenders * ROWS
     most_items = (q_shape[0] * group // block_q + batch.size) * num_kv_heads
     most_tiles = ceil_div(max_live_keys(batch.max_kv_len, block_q, batch.window), tiling.block_kv)

@@ -1,8 +1,7 @@
-"""The online softmax for work that the tensor cores bind: they should never wait for exponentials.
+"""The loops in which warpgroups that share a stream take a run of its tiles.
 
-A step starts one tile's scores and the previous tile's values together, and takes the softmax
-while the values are added. Warpgroups drift apart by themselves, so that one's softmax also runs
-beside the others' matmuls. Making them take turns was 1 to 2% slower.
+Warpgroups drift apart by themselves, so that one's softmax runs beside the others' matmuls. Making
+them take turns with barriers was 1 to 2% slower.
 """
 
 from collections.abc import Callable
@@ -20,8 +19,19 @@ from pallas_attn.hopper.pages import PageStream, Tile
 Tiles = Callable[[jax.Array | int], Tile]
 
 
-def add_tiles(attender: Attender, tiles: Tiles, count: jax.Array) -> Running:
-    """Returns the running state of `count >= 1` tiles. The ring of values needs two slots."""
+def in_turn(attender: Attender, tiles: Tiles, count: jax.Array) -> Running:
+    """Returns the running state of `count` tiles, each finished before the next begins."""
+    return lax.fori_loop(
+        0, count, lambda i, so_far: attender.add_tile(tiles(i), so_far), attender.start()
+    )
+
+
+def overlapped(attender: Attender, tiles: Tiles, count: jax.Array) -> Running:
+    """Returns the running state of `count >= 1` tiles. The ring of values needs two slots.
+
+    A step starts one tile's scores and the previous tile's values together, and takes the softmax
+    while the values are added.
+    """
     values, interpret = attender.stream.operands["v"], attender.interpret
 
     def weigh(tile: Tile, scores: jax.Array, running: Running) -> tuple[Any, Any, Running]:
@@ -68,8 +78,8 @@ def _accumulate(body: Callable[[Any], Any], acc: jax.Array, like: Any, interpret
     return pl.run_state(run)((plgpu.ACC.init(acc), jax.tree.map(jnp.zeros_like, like)))
 
 
-def skip_tiles(stream: PageStream, tiles: Tiles, count: jax.Array) -> None:
-    """Stands in for `add_tiles` in a warpgroup with no rows, which the loader would wait for."""
+def skip(stream: PageStream, tiles: Tiles, count: jax.Array) -> None:
+    """Hands tiles straight back, for a warpgroup with no rows."""
 
     @pl.loop(0, count)
     def _(i: jax.Array) -> None:
