@@ -106,13 +106,13 @@ def _report(check: Check, backend: str, label: str, repeats: int) -> bool:
     """Prints one row, and returns whether it passed."""
     run = jax.jit(functools.partial(check.run, backend=backend) if check.has_kernel else check.run)
     args = jax.device_put(check.args)
-    got, want = np.asarray(check.read(run(*args)), np.float64), check.want.astype(np.float64)
-    error = np.abs(got - want).max() / np.abs(want).max()
     seconds = []
-    for _ in range(repeats):
+    for _ in range(repeats):  # The first one compiles, which a median of several leaves out.
         start = time.perf_counter()
-        jax.block_until_ready(run(*args))
+        result = jax.block_until_ready(run(*args))
         seconds.append(time.perf_counter() - start)
+    got, want = np.asarray(check.read(result), np.float64), check.want.astype(np.float64)
+    error = np.abs(got - want).max() / np.abs(want).max()
     passed = bool(error <= check.limit)
     verdict = "ok" if passed else f"FAILED: the limit is {check.limit:.1e}"
     milliseconds = 1e3 * statistics.median(seconds)

@@ -16,6 +16,9 @@ import pytest
 from pallas_attn import backends
 from tests.machine import BACKENDS, INTERPRETED, ON_HOPPER
 
+if not ON_HOPPER:  # Compiling takes most of the time.
+    jax.config.update("jax_disable_most_optimizations", True)
+
 
 def pytest_report_header():
     kernels = "on the GPU" if ON_HOPPER else "interpreted" if INTERPRETED else "not run"

@@ -17,10 +17,14 @@ BACKENDS = ("xla", "mosaic") if ON_HOPPER or INTERPRETED else ("xla",)
 needs_mosaic = pytest.mark.skipif(not HAS_MOSAIC, reason="Mosaic needs JAX 0.11.2")
 runs_mosaic = pytest.mark.skipif("mosaic" not in BACKENDS, reason="Mosaic cannot run here")
 
+
+def on_gpu(*values):
+    """Marks parameters that the CPU suite has no time for."""
+    return [pytest.param(value, marks=pytest.mark.gpu) for value in values]
+
+
 # For cases that the interpreter cannot run, or only slowly.
-compiled_backends = pytest.mark.parametrize(
-    "backend", ["xla", pytest.param("mosaic", marks=pytest.mark.gpu)]
-)
+compiled_backends = pytest.mark.parametrize("backend", ["xla", *on_gpu("mosaic")])
 
 
 def lower_for_hopper(function, *args, **jit_options):

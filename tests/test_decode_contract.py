@@ -1,6 +1,7 @@
 """Every back end, jitted and not, against the float64 oracle."""
 
 import chex
+import jax
 import pytest
 from absl.testing import parameterized
 
@@ -11,14 +12,22 @@ from tests.problems import make_problem
 ALL_CASES = CASES | {name: case for name, (case, _) in XLA_ONLY_CASES.items()}
 
 
-class DecodeContract(chex.TestCase):
-    @chex.variants(with_jit=True, without_jit=True)
-    @parameterized.named_parameters(
-        (f"{backend}_{name}", backend, *case)
-        for backend in BACKENDS
-        for name, case in (ALL_CASES if backend == "xla" else CASES).items()
-    )
-    def test_matches_oracle(self, backend, problem, call):
+@pytest.mark.parametrize(
+    ("backend", "name"),
+    [(b, name) for b in BACKENDS for name in (ALL_CASES if b == "xla" else CASES)],
+)
+def test_matches_oracle(backend, name):
+    problem, call = ALL_CASES[name]
+    make_problem(**problem).check(backend, variant=jax.jit, **call)
+
+
+class WithoutJit(chex.TestCase):
+    """A call is jitted inside, so a few cases show that nothing outside needs a trace."""
+
+    @chex.variants(without_jit=True)
+    @parameterized.product(backend=BACKENDS, name=["window_planned", "fp8_small_pages"])
+    def test_matches_oracle(self, backend, name):
+        problem, call = CASES[name]
         make_problem(**problem).check(backend, variant=self.variant, **call)
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import pallas_attn as pa
 from reference import Pool
-from tests.machine import compiled_backends
+from tests.machine import compiled_backends, on_gpu
 from tests.prefill_problems import make_prefill
 from tests.problems import BF16, FP8, FP16, INT32_MAX, assert_same_bits
 
@@ -25,7 +25,7 @@ def rows_of(results, rows):
 
 
 @compiled_backends
-@pytest.mark.parametrize("head_dim", [64, 128])
+@pytest.mark.parametrize("head_dim", [64, *on_gpu(128)])
 @pytest.mark.parametrize(("form", "scales"), [*((f, None) for f in FORMS), ("paged", "token")])
 def test_dead_memory_changes_no_bit(backend, form, scales, head_dim):
     """Dead: padding queries, and keys past the length, left of the window or with no query."""
@@ -97,14 +97,14 @@ def test_offsets_out_of_order_make_everything_nan(backend, form, name):
 @compiled_backends
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("requests", [[0, 0], [(3, 0)], [(200, 2), (0, 9), 50], [1]], ids=str)
-@pytest.mark.parametrize("spare", [0, 70])
+@pytest.mark.parametrize("spare", [0, *on_gpu(70)])
 def test_rows_with_no_key_are_empty(backend, form, requests, spare):
     """The oracle has such rows at 0 and -inf, and `run` looks at the padding."""
     make_prefill(form, requests, spare=spare).check(backend)
 
 
 @compiled_backends
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", ["paged", *on_gpu("packed", "dense")])
 @pytest.mark.parametrize("window", [1, 4, 7, 20, None])
 def test_ramp(backend, form, window):
     """With q = 0 and V[t] = t + 1, the output is the mean visible value."""
@@ -120,7 +120,7 @@ def test_ramp(backend, form, window):
 
 @compiled_backends
 @pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("head_dim", [64, 128, 256])
+@pytest.mark.parametrize("head_dim", [64, *on_gpu(128, 256)])
 def test_lengths_around_each_page_tile_and_block(backend, form, head_dim):
     lens = [edge + step for edge in (16, 64, 128, 192) for step in (-1, 0, 1)]
     make_prefill(form, lens, heads=(1, 1), head_dim=head_dim).check(backend)
@@ -148,8 +148,8 @@ def test_identity_reversed_and_shuffled_pages_give_equal_bits(backend):
 
 
 @compiled_backends
-@pytest.mark.parametrize("window", [None, 90])
-@pytest.mark.parametrize("dtype", [BF16, FP8])
+@pytest.mark.parametrize("window", [90, *on_gpu(None)])
+@pytest.mark.parametrize("dtype", [BF16, *on_gpu(FP8)])
 def test_chunks_and_then_decode_equal_one_long_prefill(backend, window, dtype):
     """Each step appends its own tokens to a cache that starts as NaN."""
     problem = make_prefill("paged", [404], heads=(6, 2), window=window)

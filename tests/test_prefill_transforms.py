@@ -11,7 +11,7 @@ import pytest
 from jax import lax
 
 import pallas_attn as pa
-from tests.machine import ON_HOPPER, compiled_backends, lower_for_hopper, needs_mosaic
+from tests.machine import ON_HOPPER, compiled_backends, lower_for_hopper, needs_mosaic, on_gpu
 from tests.prefill_problems import make_prefill
 from tests.problems import BF16, FP8, FP32, assert_same_bits
 
@@ -52,7 +52,7 @@ def test_x64_changes_nothing(backend, form):
 
 @compiled_backends
 @pytest.mark.parametrize("how", ["unrolled", "scan", "vmap", "while_loop"])
-@pytest.mark.parametrize("form", ["paged", "packed"])
+@pytest.mark.parametrize("form", ["paged", *on_gpu("packed")])
 def test_layers_that_share_lengths_each_do_all_their_work(backend, form, how):
     """XLA may plan once for all of them, but each must count its own tickets."""
     problem = busy(form)
@@ -118,7 +118,7 @@ def test_sharded_layers_share_one_lowering_under_x64():
     ("tokens", "keys", "heads", "head_dim"),
     [(1, 131073, (8, 8), 128), (64, 131072, (16, 2), 256), (32768, 32768, (32, 4), 64)],
 )
-@pytest.mark.parametrize("form", ["dense", "paged", "paged FP8"])
+@pytest.mark.parametrize("form", ["dense", "paged", *on_gpu("paged FP8")])
 def test_temporary_memory(backend, form, tokens, keys, heads, head_dim):
     """At most twice the output and 64 MiB, so no pool is copied and no square is stored."""
     dtype = BF16 if ON_HOPPER else FP32  # XLA's CPU back end widens a 16-bit array to gather.
@@ -127,7 +127,7 @@ def test_temporary_memory(backend, form, tokens, keys, heads, head_dim):
     if form == "dense":
         lowered = jax.jit(functools.partial(pa.prefill, backend=backend)).lower(q, k, k)
     else:
-        fp8 = form == "paged FP8" and ON_HOPPER
+        fp8 = form == "paged FP8"
         shape = (4096, 64, heads[1], head_dim, FP8 if fp8 else dtype)
         cache = jax.eval_shape(lambda: pa.PagedKVCache.zeros(*shape, per_token_scales=fp8))
         lengths = np.zeros((8, keys // 64), np.int32), np.zeros(8, np.int32), np.zeros(9, np.int32)
