@@ -152,7 +152,7 @@ def paged_decode(
 
 def _too_large(size: int, q_len: int, capacity: int) -> str | None:
     if q_len > 8:
-        return f"it takes at most 8 query tokens per request, not {q_len}"
+        return f"it takes at most 8 query tokens per request, not {q_len}; paged_prefill takes more"
     if capacity > 2**29 or size * capacity > 2**35:
         return f"page_table spans {size} x {capacity} tokens, too many for its 32-bit schedule"
     return None

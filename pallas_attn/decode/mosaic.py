@@ -12,6 +12,7 @@ They meet only at the rings of `hopper.pages`: a ring's producer signals `filled
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -104,9 +105,8 @@ class _Block:
 
     def loader(self) -> None:
         def load(piece: Piece, step: jax.Array) -> None:
-            self._for_each_tile(
-                piece, step, lambda tile, _: self.stream.load(piece.request, tile), None
-            )
+            start = functools.partial(self.stream.load, piece.request)
+            self._for_each_tile(piece, step, lambda tile, _: start(tile), None)
 
         steps = self._for_each_piece(load)
         for ring in self.stream.buffers.loaded.values():
@@ -126,14 +126,11 @@ class _Block:
         index = lax.axis_index("rows") * BLOCK_Q + registers.iota((BLOCK_Q,), 0, registers.ROWS)
         tokens, heads = lax.div(index, group), self.stream.head * group + lax.rem(index, group)
         rows = jnp.where(tokens < q_len, tokens * self.num_q_heads + heads, -1)
-        scale = options.scale * self.stream.head_scale("k")
-        if refs.scale is not None:
-            scale *= refs.scale[()]
+        scale = self.stream.score_scale(options.scale, refs.scale)
 
         def attend(piece: Piece, step: jax.Array) -> None:
-            q = gather_rows(
-                refs.q.at[piece.request], jnp.maximum(rows, 0), registers.WIDE, interpret=interpret
-            )
+            q_gmem = refs.q.at[piece.request]
+            q = gather_rows(q_gmem, jnp.maximum(rows, 0), registers.WIDE, interpret=interpret)
 
             def visible(token: jax.Array | int) -> tuple[jax.Array, jax.Array]:
                 start, stop = masks.visible_keys(piece.kv_len, q_len, token, options.window)

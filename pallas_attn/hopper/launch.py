@@ -62,7 +62,7 @@ def launch(
 def run_roles(roles: Sequence[Callable[[], None]], registers: Sequence[int] | None) -> None:
     """Gives each warpgroup its role. `registers` deals a core's 512 per thread out among them.
 
-    Roles are counted from the last warpgroup back, so the first role gets all that are left.
+    If there are more warpgroups than roles, the first few all take the first role.
     """
     spare = lax.axis_size(ROLE) - len(roles)
     at_first = 512 // lax.axis_size(ROLE) // 8 * 8

@@ -3,9 +3,12 @@
     16-bit cache:  loader --k, v--> attender
     FP8 cache:     loader --k, v--> widener --wide_k, wide_v--> attender
 
-The loader looks up pages and issues TMA copies. Hopper cannot multiply FP8 by a 16-bit number,
-so the widener converts each tile to float16, which is exact and the one conversion that the
-hardware has. Scales stay off the tiles, and are applied to scores and weights.
+The loader looks up pages and issues TMA copies. Where a tile has four or more, its warps take a
+quarter each, which leaves more issue slots to the attenders.
+
+Hopper cannot multiply FP8 by a 16-bit number, so the widener converts each tile to float16, which
+is exact and the one conversion that the hardware has. Scales stay off the tiles, and are applied to
+scores and weights.
 """
 
 import dataclasses
@@ -142,11 +145,8 @@ class PageStream:
         def load_share(warp: Any) -> None:
             copies = [self._find(request, tile, warp * each + i) for i in range(each)]
             bad = functools.reduce(jnp.logical_or, (copy.bad for copy in copies))
-            before = lax.cond(
-                tile.step > 0,
-                lambda: lost[self._lost_slot(tile.step - 1), warp],
-                lambda: jnp.int32(-1),
-            )
+            previous = lost.at[self._lost_slot(tile.step - 1)]
+            before = lax.cond(tile.step > 0, lambda: previous[warp], lambda: jnp.int32(-1))
             for side, ring in self.buffers.loaded.items():
                 _, filled = ring.reserve(tile.step)
                 slot = ring.slot(tile.step)
@@ -186,9 +186,8 @@ class PageStream:
         size, tiles_smem = self._copy_size, self.buffers.loaded[side].tiles_smem
         rows = self.spec.row_index(side, copy.page, pl.ds(copy.offset, size), self.head)
         source: Any = pool_of(self.cache_gmem, side).at[(*self._layer_index, *rows)]
-        plgpu.copy_gmem_to_smem(
-            source, tiles_smem.at[slot, pl.ds(copy.index * size, size)], barrier
-        )
+        to = tiles_smem.at[slot, pl.ds(copy.index * size, size)]
+        plgpu.copy_gmem_to_smem(source, to, barrier)
         if side == "k":
             self._load_scales(copy.page, copy.offset, (slot, copy.index), barrier)
 
@@ -269,6 +268,11 @@ class PageStream:
         if scale is None or self.spec.per_token(scale):
             return 1.0
         return scale[self.spec.scale_index(scale, self._layer_index, self.head)]
+
+    def score_scale(self, static: float, traced_gmem: Any) -> jax.Array | float:
+        """Attender: returns the call's scale times the one that all of this head's keys share."""
+        scale = static * self.head_scale("k")
+        return scale if traced_gmem is None else scale * traced_gmem[()]
 
     def was_lost(self, first: jax.Array, last: jax.Array) -> jax.Array:
         """Attender: says whether the layer was bad, or a page in these steps, just taken."""

@@ -77,7 +77,7 @@ def any_in_warp(flags: jax.Array, *, interpret: bool) -> jax.Array:
     """Says whether a flag is set for any of this warp's WGMMA rows. Warps may disagree."""
     if interpret:
         return flags.any()
-    scalar = plgpu.ShapeDtypeStruct((), jnp.bool, plgpu.Layout.WG_SPLAT(()))
+    scalar = plgpu.ShapeDtypeStruct((), jnp.dtype(bool), plgpu.Layout.WG_SPLAT(()))
 
     @plgpu.inline_mgpu(arg_types=(ROWS,), return_type=scalar)
     def vote(_: Any, flags: Any) -> Any:

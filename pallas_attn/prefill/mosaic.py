@@ -193,9 +193,7 @@ class _Block:
         q = gather_rows(self.refs.q, jnp.maximum(rows, 0), registers.WIDE, interpret=interpret)
         q_smem, (start, stop) = self.q_smem.at[self.role], batch.visible(request, tokens)
         fused = self.options.soft_cap is None and not stream.buffers.raw_scales
-        scale = self.options.scale * stream.head_scale("k")
-        if self.refs.scale is not None:
-            scale *= self.refs.scale[()]
+        scale = stream.score_scale(self.options.scale, self.refs.scale)
         scale = stage_queries(q, q_smem, scale, positive=fused)
         first, last = schedule.tokens(request, piece.first_row + self.role * ROWS, ROWS)
         from_zero = batch.window is None and self.lengths_gmem.kv_starts is None
