@@ -66,15 +66,16 @@ def extras(num_q_heads):
     return {"window": 4096, "soft_cap": 50.0, "sinks": jnp.zeros(num_q_heads), "return_lse": True}
 
 
-def stacked(function, args):
-    """The same call in a loop that stacks its results, as a scan over layers may."""
-    q, *others = args
-    return jax.vmap(function, (0, *[None] * len(others))), (spec((3, *q.shape), q.dtype), *others)
+def stacked(function, args, *, sinks=False):
+    """The same call in a loop that slices its inputs and stacks its results, as a scan may."""
+    args = (*args, spec(args[0].shape[-2:-1], FP32))
+    stacks = jax.tree.map(lambda x: spec((3, *x.shape), x.dtype), args)
+    return jax.vmap(lambda *x: function(*x[:-1], sinks=x[-1] if sinks else None)), stacks
 
 
 CONFIGURATIONS = {
     "bf16, D 64, every option, stacked": stacked(
-        *decode(8, 1, (64, 8), 64, 16, BF16, BF16, **extras(64))
+        *decode(8, 1, (64, 8), 64, 16, BF16, BF16, **extras(64)), sinks=True
     ),
     "bf16, D 128, stacked": stacked(*decode(64, 1, (32, 8), 128, 16, BF16, BF16)),
     "fp16, D 256": decode(1, 1, (24, 4), 256, 64, FP16, FP16),

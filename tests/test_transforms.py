@@ -110,6 +110,20 @@ def test_scan_over_a_stack_of_caches(backend):
         problem.assert_solved(out, None)
 
 
+@compiled_backends
+def test_scan_over_lengths_and_sinks(backend):
+    """The merge reads slices of these, and must still keep the request that was not split."""
+    problem = make_problem([300, 20, 9, 1] * 8, heads=(64, 1))
+    q, cache, table, lens = problem.args
+    sinks = np.linspace(0, 6, 3 * 64, dtype=np.float32).reshape(3, 64)
+
+    def decode(scanned):
+        return pa.paged_decode(q, cache, table, scanned[0], sinks=scanned[1], backend=backend)
+
+    for out, own in zip(lax.map(decode, (jnp.stack([lens] * 3), sinks)), sinks, strict=True):
+        problem.assert_solved(np.asarray(out), None, sinks=own)
+
+
 def over_heads(backend, devices):
     """A step with the heads sharded, which returns the cache and the output."""
     heads, pool = jax.P(None, "tp"), jax.P(None, None, "tp")
@@ -174,7 +188,9 @@ def test_donated_pool_is_never_copied_under_scan(layout, backend, dtype):
 
     def layers(cache, table, lens, q):
         def layer(cache, index):
-            return serving.step(cache, table, lens, q, q, q, backend, layer=index)
+            cache, out = serving.step(cache, table, lens, q, q, q, backend, layer=index)
+            options = {"backend": backend, "layer": index}
+            return cache, pa.paged_prefill(out, cache, table, lens, jnp.arange(3), **options)
 
         return lax.scan(layer, cache, jnp.arange(3))
 

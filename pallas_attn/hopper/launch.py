@@ -81,16 +81,16 @@ def launch_in_place(
     body: Callable[[Any, Any, Any], None], inputs: Any, outputs: Any, **options: Any
 ) -> Any:
     """Like `launch`, but `outputs` are arrays, and keep whatever the body does not write."""
+    # Without the barriers, XLA may fuse the call with a slice of any operand or an update of a
+    # larger array, as in a scan over layers. It then ignores that the call is in place. Each array
+    # gets its own, since XLA logs a warning for one around a call's whole result.
+    shield = functools.partial(jax.tree.map, lax.optimization_barrier)
 
     def update(output_refs: Any) -> None:
         @functools.wraps(body)
         def with_outputs(input_refs: Any, _: None, scratch_refs: Any) -> None:
             body(input_refs, output_refs, scratch_refs)
 
-        launch(with_outputs, inputs, **options)
+        launch(with_outputs, shield(inputs), **options)
 
-    # Without the barriers, XLA may fuse the call with a slice of an input or an update of a
-    # larger array, as in a scan that stacks the result. It then ignores that the call is in place.
-    # Each array gets its own, since XLA logs a warning for one around a call's whole result.
-    shield = functools.partial(jax.tree.map, lax.optimization_barrier)
     return shield(pl.run_state(update)(shield(outputs)))
