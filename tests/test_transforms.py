@@ -189,8 +189,8 @@ def test_donated_pool_is_never_copied_under_scan(layout, backend, dtype):
     def layers(cache, table, lens, q):
         def layer(cache, index):
             cache, out = serving.step(cache, table, lens, q, q, q, backend, layer=index)
-            options = {"backend": backend, "layer": index}
-            return cache, pa.paged_prefill(out, cache, table, lens, jnp.arange(3), **options)
+            batch = (table[:, :8], lens, jnp.arange(3))  # Too short to need scratch for splits.
+            return cache, pa.paged_prefill(out, cache, *batch, backend=backend, layer=index)
 
         return lax.scan(layer, cache, jnp.arange(3))
 
