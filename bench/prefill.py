@@ -1,4 +1,4 @@
-"""The prefill cases, and the implementations that are timed on them. All are bf16 and causal."""
+"""The prefill cases, and the implementations that are timed on them. All are causal."""
 
 import dataclasses
 import functools
@@ -32,11 +32,13 @@ class Prefill(Case):
     Attributes:
       requests: Pairs of (queries, keys).
       table_tokens: The pages that each request owns, if that is more than it has filled.
+      fp8: Whether the cache is FP8, with no scales.
     """
 
     requests: tuple[tuple[int, int], ...]
     window: int | None = None
     table_tokens: int = 0
+    fp8: bool = False
 
     @property
     def _seen(self) -> np.ndarray:
@@ -53,7 +55,8 @@ class Prefill(Case):
     def live_bytes(self) -> int:
         """Counts the queries, and the keys and values that any of them sees."""
         keys = sum(min(kv, q + (self.window or kv) - 1) for q, kv in self.requests)
-        return 2 * self.head_dim * (len(self._seen) * self.heads[0] + 2 * keys * self.heads[1])
+        key_bytes = keys * self.heads[1] * (1 if self.fp8 else 2)
+        return 2 * self.head_dim * (len(self._seen) * self.heads[0] + key_bytes)
 
     def inputs(self) -> Inputs:
         """A dense case has a page for each request."""
@@ -61,7 +64,8 @@ class Prefill(Case):
         page_size = self.page_size or int(kv_lens.max())
         pages = -(-kv_lens.clip(self.table_tokens) // page_size)
         shape = (int(pages.sum()), page_size, self.heads[1], self.head_dim)
-        cache = pa.PagedKVCache(normal(1, shape, jnp.bfloat16), normal(2, shape, jnp.bfloat16))
+        dtype = jnp.float8_e4m3fn if self.fp8 else jnp.bfloat16
+        cache = pa.PagedKVCache(normal(1, shape, dtype), normal(2, shape, dtype))
         q = normal(0, (int(q_lens.sum()), self.heads[0], self.head_dim), jnp.bfloat16)
         offsets = jnp.asarray(np.cumsum([0, *q_lens]), jnp.int32)
         return Inputs(q, cache, shuffled_table(pages), jnp.asarray(kv_lens), offsets)
@@ -73,7 +77,7 @@ class Prefill(Case):
     def contenders(self, *, on_gpu: bool) -> dict[str, Contender | str]:
         """JAX's cuDNN call aligns masks top-left, so it can only do whole prompts."""
         q_lens, kv_lens = np.array(self.requests).T
-        live = np.arange(q_lens.max()) < q_lens[:, None]
+        live = np.nonzero(np.arange(q_lens.max()) < q_lens[:, None])
 
         def packed(dense: jax.Array) -> jax.Array:
             return dense[live]
@@ -85,14 +89,14 @@ class Prefill(Case):
             others = {
                 "backend=xla": Contender(functools.partial(_dense, backend="xla"), _padded, packed)
             }
+        elif len(q_lens) == 1:
+            floor = functools.partial(_unmasked, round(self._seen.mean()))
+            others, peers = {}, {"cuDNN unmasked": Contender(_cudnn_unmasked, floor, is_floor=True)}
         elif (q_lens == kv_lens).all():
             others = {"packed": Contender(_packed, functools.partial(_pack, live))}
             peers = {"cuDNN dense": Contender(_cudnn_padded, _padded, packed, is_peer=True)}
-        elif len(q_lens) > 1:
-            others, peers = {"two calls": Contender(_two_calls, _apart, jnp.concatenate)}, {}
         else:
-            floor = functools.partial(_unmasked, round(self._seen.mean()))
-            others, peers = {}, {"cuDNN unmasked": Contender(_cudnn_unmasked, floor, is_floor=True)}
+            others, peers = {"two calls": Contender(_two_calls, _apart, jnp.concatenate)}, {}
         return {
             "ours": ours,
             **others,
@@ -133,8 +137,8 @@ def _cudnn_padded(padded: tuple[jax.Array, ...]) -> jax.Array:
     return _cudnn(padded, query_seq_lengths=padded[3], key_value_seq_lengths=padded[3])
 
 
-def _pack(live: np.ndarray, inputs: Inputs) -> tuple[jax.Array, ...]:
-    return inputs.q, *(x[np.nonzero(live)] for x in _gather(inputs)), inputs.cu_q_lens
+def _pack(live: tuple[np.ndarray, ...], inputs: Inputs) -> tuple[jax.Array, ...]:
+    return inputs.q, *(x[live] for x in _gather(inputs)), inputs.cu_q_lens
 
 
 def _packed(packed: tuple[jax.Array, ...]) -> jax.Array:
@@ -154,7 +158,7 @@ def _two_calls(apart: tuple[Any, ...]) -> list[jax.Array]:
 
 
 def _unmasked(keys: int, inputs: Inputs) -> tuple[jax.Array, ...]:
-    return inputs.q[None], *(x[:, :keys] for x in _gather(inputs))
+    return inputs.q[None], *(x[:, :keys].astype(inputs.q.dtype) for x in _gather(inputs))
 
 
 def _cudnn_unmasked(dense: tuple[jax.Array, ...]) -> jax.Array:
@@ -179,6 +183,11 @@ def _prompts(name: str, lens: Sequence[int]) -> Prefill:
     return Prefill("prompts", name, _HEADS, 64, 64, tuple((n, n) for n in lens))
 
 
+def _other(heads: tuple[int, int], head_dim: int, page_size: int, *, fp8: bool = False) -> Prefill:
+    name = f"2048 over 8192, heads {heads[0]}/{heads[1]}, D {head_dim}, {'FP8' if fp8 else 'bf16'}"
+    return Prefill("other chunks", name, heads, head_dim, page_size, ((2048, 8192),), fp8=fp8)
+
+
 def _beside_decode(chunk: int, rows: int, size: int) -> Prefill:
     requests = ((chunk, chunk), *[(1, size)] * rows)
     return Prefill("mixed batch", f"{chunk} + {rows} x 1 over {size}", (32, 8), 128, 64, requests)
@@ -201,6 +210,12 @@ CASES = [
     _prompts("balanced", [2048] * 4),
     _prompts("off page boundaries", [63, 65, 1023, 1025, 2047, 4097]),
     _beside_decode(2048, 63, 4096),
+    _other((64, 8), 64, 16),
+    _other((28, 4), 128, 16),
+    _other((16, 2), 256, 64),
+    _other((64, 8), 64, 64, fp8=True),
+    _other((32, 8), 128, 16, fp8=True),
+    _other((16, 2), 256, 64, fp8=True),
     *(
         _chunk("paged grid", q * _K, kv * _K, window and window * _K, table_tokens=128 * _K)
         for q, kv, window in itertools.product((1, 2, 4, 8), (8, 32, 128), (None, 2, 4, 8, 16))
