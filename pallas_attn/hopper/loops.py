@@ -36,9 +36,8 @@ def overlapped(attender: Attender, tiles: Tiles, count: jax.Array) -> Running:
 
     def weigh(tile: Tile, scores: jax.Array, running: Running) -> tuple[Any, Any, Running]:
         logits, running = attender.logits(tile, scores), running.with_acc(None)
-        weights, rescale, new = attender.weigh(
-            tile, logits, attender.row_max(logits, running), running
-        )
+        row_max = attender.row_max(logits, running)
+        weights, rescale, new = attender.weigh(tile, logits, row_max, running)
         # A wait branches. With no branch here, ptxas puts the wait for the values before all this.
         weights = lax.optimization_barrier(weights)
         values.take(tile.step)

@@ -114,9 +114,8 @@ def _by_row(layout: Any, shape: tuple[int, ...]) -> np.ndarray:
     """Returns the numbers of a thread's registers, with a line for each of its rows."""
     tiles = layout.registers_shape(shape)
     across = tiles[1] if len(shape) == 2 else 1
-    return (
-        np.arange(np.prod(tiles)).reshape(tiles[0], across, -1).swapaxes(1, 2).reshape(-1, across)
-    )
+    numbers = np.arange(np.prod(tiles)).reshape(tiles[0], across, -1)
+    return numbers.swapaxes(1, 2).reshape(-1, across)
 
 
 def _own_rows(rows: Any) -> list[Any]:

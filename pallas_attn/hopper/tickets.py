@@ -12,10 +12,10 @@ from jaxlib.mlir.dialects import llvm, memref
 def draw_ticket(
     counter_gmem: Any, ticket_smem: Any, last: jax.Array, num_blocks: int, *, interpret: bool
 ) -> jax.Array:
-    """Returns a ticket that no other block has. Block b starts with ticket b, and draws no other.
+    """Returns a ticket that no other block has.
 
-    The counter starts at `num_blocks`. The interpreter has no atomics and runs one block after
-    another, so there the tickets are dealt out in turn.
+    Block b starts with ticket b, so the counter starts at `num_blocks`. The interpreter has no
+    atomics and runs one block after another, so there the tickets are dealt out in turn.
     """
     if interpret:
         return last + num_blocks

@@ -20,7 +20,7 @@ from pallas_attn.prefill.requests import Lengths
 from pallas_attn.prefill.schedule import COLUMNS, Schedule
 
 _THREADS = 128
-_MAX_REQUESTS = 256  # It compares all pairs, so XLA's sort wins on large batches.
+_MAX_REQUESTS = 256  # It compares all pairs, so larger batches are left to XLA's sort.
 
 
 def tabulate(schedule: Schedule, lengths: Lengths, target: Target) -> jax.Array:

@@ -31,7 +31,7 @@ class Tiling(NamedTuple):
 
 
 # By head size. A third attender gains more than overlap does, so it comes first where both do not
-# fit in the registers. A soft cap leaves no room for it.
+# fit in the registers. A soft cap and FP8 each need more registers, and do without it.
 _PLAIN = {
     64: Tiling(3, 128, 4, (160, 32)),
     128: Tiling(3, 128, 2, (160, 32), overlap=False),
