@@ -91,7 +91,10 @@ class Prefill(Case):
             }
         elif len(q_lens) == 1:
             floor = functools.partial(_unmasked, round(self._seen.mean()))
-            others, peers = {}, {"cuDNN unmasked": Contender(_cudnn_unmasked, floor, is_floor=True)}
+            others, peers = (
+                {},
+                {"cuDNN unmasked": Contender(_cudnn_unmasked, floor, is_floor=True, is_peer=True)},
+            )
         elif (q_lens == kv_lens).all():
             others = {"packed": Contender(_packed, functools.partial(_pack, live))}
             peers = {"cuDNN dense": Contender(_cudnn_padded, _padded, packed, is_peer=True)}
