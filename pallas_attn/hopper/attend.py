@@ -12,7 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn import softmax
 from pallas_attn.hopper.pages import PageStream, Tile
-from pallas_attn.hopper.registers import COLUMNS, WGMMA, WIDE, empty_state, iota
+from pallas_attn.hopper.registers import COLUMNS, WGMMA, WIDE, empty_state, iota, spread
 from pallas_attn.hopper.rows import any_in_warp
 from pallas_attn.softmax import LOG2E, State, per_row
 
@@ -64,7 +64,7 @@ def stage_queries(q: jax.Array, q_smem: Any, scale: Any, *, positive: bool = Fal
         exponent = jnp.maximum(exponent - _FLOAT16_BOOST, 1)
         scale *= lax.bitcast_convert_type(exponent << 23, jnp.float32)
         inverse = lax.bitcast_convert_type((254 - exponent) << 23, jnp.float32)
-        q *= plgpu.layout_cast(per_row(inverse.astype(q.dtype), q), WIDE)
+        q *= spread(WIDE, inverse.astype(q.dtype), q)
     plgpu.commit_smem()  # Every warp has finished with the last queries.
     q_smem[...] = q.astype(q_smem.dtype)
     plgpu.commit_smem()

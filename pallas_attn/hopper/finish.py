@@ -1,14 +1,14 @@
 """Writing a softmax's state out: as a result, or as a partial one that a merge will finish."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn import softmax
-from pallas_attn.hopper.registers import ROWS, WGMMA
+from pallas_attn.hopper.registers import ROWS, WGMMA, spread
 from pallas_attn.hopper.rows import gather_rows, scatter_rows
 from pallas_attn.softmax import State
 
@@ -28,11 +28,7 @@ def store_result(
     if sinks_gmem is not None:
         heads = lax.rem(jnp.maximum(rows, 0), sinks_gmem.shape[0])
         sinks = gather_rows(sinks_gmem, heads, layout.reduce(1), interpret=interpret)
-
-    def spread(x: jax.Array, like: jax.Array) -> jax.Array:
-        return plgpu.layout_cast(softmax.per_row(x, like), layout)
-
-    out, lse = softmax.finish(state, sinks, spread)
+    out, lse = softmax.finish(state, sinks, functools.partial(spread, layout))
     scatter_rows(out_gmem, rows, out.astype(out_gmem.dtype), layout, interpret=interpret)
     if lse_gmem is not None:
         scatter_rows(lse_gmem, rows, lse, layout.reduce(1), interpret=interpret)

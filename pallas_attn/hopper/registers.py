@@ -56,6 +56,11 @@ def iota(shape: tuple[int, ...], axis: int, layout: Any) -> jax.Array:
     return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=layout)
 
 
+def spread(layout: Any, x: jax.Array, like: jax.Array) -> jax.Array:
+    """`softmax.per_row` in the given layout."""
+    return plgpu.layout_cast(softmax.per_row(x, like), layout)
+
+
 def empty_state(shape: tuple[int, ...], layout: Any) -> softmax.State:
     """`softmax.empty` in the given layout."""
     acc, *rows = softmax.empty(shape)

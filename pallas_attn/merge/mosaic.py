@@ -68,7 +68,7 @@ class RowBlock:
 
     def spread(self, x: jax.Array, like: jax.Array) -> jax.Array:
         """`softmax.per_row` in this block's layout."""
-        return plgpu.layout_cast(softmax.per_row(x, like), self.layout)
+        return registers.spread(self.layout, x, like)
 
     def fold(self, read: Callable[[jax.Array], State], count: Any, most: int) -> State:
         """Combines parts `0..count`, of which there are at `most` so many."""

@@ -1,4 +1,4 @@
-"""A piece's query rows inside a kernel: where they lie, and how their results are written."""
+"""Query rows inside a kernel: where a piece's lie, and the writing of those in no piece."""
 
 import jax
 import jax.numpy as jnp
