@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import pallas_attn as pa
+
 
 @dataclasses.dataclass(frozen=True)
 class Contender:
@@ -76,6 +78,24 @@ def shuffled_table(pages: np.ndarray, width: int = 0) -> jax.Array:
     used = np.arange(table.shape[1]) < pages[:, None]
     table[used] = np.random.default_rng(0).permutation(pages.sum())
     return jnp.asarray(table)
+
+
+def gather(cache: pa.PagedKVCache, table: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Array]:
+    """Returns dense keys and values, with any per-token scales applied."""
+
+    def dense(pool: Any, scale: jax.Array | None) -> jax.Array:
+        pages = pool[table].astype(dtype)
+        if scale is not None:
+            pages = (pages * scale[table].swapaxes(2, 3)[..., None]).astype(dtype)
+        return pages.reshape(len(table), -1, *pool.shape[2:])
+
+    return dense(cache.k, cache.k_scale), dense(cache.v, cache.v_scale)
+
+
+def cudnn_dense(dense: tuple[jax.Array, ...], **options: Any) -> jax.Array:
+    """Runs cuDNN on the first three arrays: q, and keys and values that are already contiguous."""
+    q, k, v = dense[:3]
+    return jax.nn.dot_product_attention(q, k, v, implementation="cudnn", **options)
 
 
 @jax.jit(static_argnums=(1, 2))

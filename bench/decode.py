@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import pallas_attn as pa
-from bench.case import Case, Contender, normal, shuffled_table
+from bench.case import Case, Contender, cudnn_dense, gather, normal, shuffled_table
 
 _MAX_GATHER_BYTES = 4 * 2**30
 
@@ -84,7 +84,7 @@ class Decode(Case):
             found["backend=xla"] = Contender(functools.partial(_ours, backend="xla"))
         no_cudnn = "needs a GPU" if not on_gpu else "takes no FP8 cache" if self.fp8 else None
         found["cuDNN paged"] = no_cudnn or Contender(_cudnn_paged, _with_q_lens, is_peer=True)
-        found["cuDNN dense"] = no_cudnn or Contender(_cudnn_dense, _gather, is_peer=True)
+        found["cuDNN dense"] = no_cudnn or Contender(cudnn_dense, _gather, is_peer=True)
         padded = 4 * len(self.lens) * int(self.lens.max()) * self.heads[1] * self.head_dim
         too_large = f"would gather {padded / 2**30:.0f} GiB" if padded > _MAX_GATHER_BYTES else None
         found["XLA gather"] = too_large or Contender(_xla_gather, is_peer=True)
@@ -109,14 +109,7 @@ def _planned(inputs: Inputs) -> jax.Array:
 def _gather(inputs: Inputs) -> tuple[jax.Array, ...]:
     """Returns q, dense keys, dense values and the lengths."""
     q, cache, table, lens = inputs
-
-    def dense(pool: Any, scale: jax.Array | None) -> jax.Array:
-        pages = pool[table].astype(q.dtype)
-        if scale is not None:
-            pages = (pages * scale[table].swapaxes(2, 3)[..., None]).astype(q.dtype)
-        return pages.reshape(len(q), -1, *pool.shape[2:])
-
-    return q, dense(cache.k, cache.k_scale), dense(cache.v, cache.v_scale), lens
+    return q, *gather(cache, table, q.dtype), lens
 
 
 def _xla_gather(inputs: Inputs) -> jax.Array:
@@ -127,12 +120,6 @@ def _xla_gather(inputs: Inputs) -> jax.Array:
     visible = jnp.arange(k.shape[1]) <= last[:, :, None, None, None]
     weights = jax.nn.softmax(scores * q.shape[3] ** -0.5, where=visible)
     return jnp.einsum("bthgs,bshd->bthgd", weights.astype(q.dtype), v).reshape(q.shape)
-
-
-def _cudnn_dense(dense: tuple[jax.Array, ...]) -> jax.Array:
-    """Reads keys that are already contiguous and of one length: the easiest form of the job."""
-    q, k, v, _ = dense
-    return jax.nn.dot_product_attention(q, k, v, implementation="cudnn")
 
 
 def _with_q_lens(inputs: Inputs) -> tuple[Inputs, jax.Array]:

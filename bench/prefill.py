@@ -4,14 +4,14 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import pallas_attn as pa
-from bench.case import Case, Contender, normal, shuffled_table
+from bench.case import Case, Contender, cudnn_dense, gather, normal, shuffled_table
 from pallas_attn.backends import Backend
 
 
@@ -82,29 +82,27 @@ class Prefill(Case):
         def packed(dense: jax.Array) -> jax.Array:
             return dense[live]
 
-        ours = Contender(_paged(self.window))
-        peers = {"cuDNN dense": Contender(_cudnn, _padded, packed, is_peer=True)}
+        def peer(*steps: Any, is_floor: bool = False) -> Contender | str:
+            cudnn = dataclasses.replace(Contender(*steps), is_floor=is_floor, is_peer=True)
+            return cudnn if on_gpu else "needs a GPU"
+
         if self.page_size is None:
-            ours = Contender(_dense, _padded, packed)
-            others = {
-                "backend=xla": Contender(functools.partial(_dense, backend="xla"), _padded, packed)
+            return {
+                "ours": Contender(_dense, _padded, packed),
+                "backend=xla": Contender(functools.partial(_dense, backend="xla"), _padded, packed),
+                "cuDNN dense": peer(_cudnn, _padded, packed),
             }
-        elif len(q_lens) == 1:
+        ours = Contender(_paged(self.window))
+        if len(q_lens) == 1:
             floor = functools.partial(_unmasked, round(self._seen.mean()))
-            others, peers = (
-                {},
-                {"cuDNN unmasked": Contender(_cudnn_unmasked, floor, is_floor=True, is_peer=True)},
-            )
-        elif (q_lens == kv_lens).all():
-            others = {"packed": Contender(_packed, functools.partial(_pack, live))}
-            peers = {"cuDNN dense": Contender(_cudnn_padded, _padded, packed, is_peer=True)}
-        else:
-            others, peers = {"two calls": Contender(_two_calls, _apart, jnp.concatenate)}, {}
-        return {
-            "ours": ours,
-            **others,
-            **(peers if on_gpu else dict.fromkeys(peers, "needs a GPU")),
-        }
+            return {"ours": ours, "cuDNN unmasked": peer(cudnn_dense, floor, is_floor=True)}
+        if (q_lens == kv_lens).all():
+            return {
+                "ours": ours,
+                "packed": Contender(_packed, functools.partial(_pack, live)),
+                "cuDNN dense": peer(_cudnn_padded, _padded, packed),
+            }
+        return {"ours": ours, "two calls": Contender(_two_calls, _apart, jnp.concatenate)}
 
 
 @functools.cache  # Cases of one shape then share a program.
@@ -114,10 +112,8 @@ def _paged(
     return lambda x: pa.paged_prefill(x.q.astype(dtype), *x[1:], window=window, backend=backend)
 
 
-def _gather(inputs: Inputs) -> tuple[jax.Array, ...]:
-    """Returns dense keys and values."""
-    pools, table = (inputs.cache.k, cast(jax.Array, inputs.cache.v)), inputs.page_table
-    return tuple(pool[table].reshape(len(table), -1, *pool.shape[2:]) for pool in pools)
+def _gather(inputs: Inputs) -> tuple[jax.Array, jax.Array]:
+    return gather(inputs.cache, inputs.page_table, inputs.q.dtype)
 
 
 def _padded(inputs: Inputs) -> tuple[jax.Array, ...]:
@@ -132,8 +128,7 @@ def _dense(padded: tuple[jax.Array, ...], **options: Any) -> jax.Array:
 
 
 def _cudnn(padded: tuple[jax.Array, ...], **options: Any) -> jax.Array:
-    q, k, v, _ = padded
-    return jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation="cudnn", **options)
+    return cudnn_dense(padded, is_causal=True, **options)
 
 
 def _cudnn_padded(padded: tuple[jax.Array, ...]) -> jax.Array:
@@ -161,12 +156,7 @@ def _two_calls(apart: tuple[Any, ...]) -> list[jax.Array]:
 
 
 def _unmasked(keys: int, inputs: Inputs) -> tuple[jax.Array, ...]:
-    return inputs.q[None], *(x[:, :keys].astype(inputs.q.dtype) for x in _gather(inputs))
-
-
-def _cudnn_unmasked(dense: tuple[jax.Array, ...]) -> jax.Array:
-    q, k, v = dense
-    return jax.nn.dot_product_attention(q, k, v, implementation="cudnn")
+    return inputs.q[None], *(x[:, :keys] for x in _gather(inputs))
 
 
 _HEADS, _K = (32, 4), 1024
