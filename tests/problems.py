@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import pathlib
 
 import jax
 import jax.numpy as jnp
@@ -179,7 +180,29 @@ def _scale(kind, real, gain, rng):
 
 def ramp(lens, **keywords):
     """q = 0 and V[t] = t + 1: the output is the mean visible value, and the LSE ln(count)."""
-    return make_problem(lens, q=0.0, v=lambda _, t, __: t[:, None, None] + 1.0, **keywords)
+    return make_problem(lens, q=0.0, v=ramp_values, **keywords)
+
+
+def ramp_values(rng, positions, shape):
+    return positions[:, None, None] + 1.0
+
+
+def hugely_negative_keys(rng, positions, shape):
+    """For q = 128, the logits are -262144, plus 0, 1 or 2."""
+    k = np.full(shape, -256.0)
+    k[..., 0] = (positions % 3)[:, None] / 16
+    k[..., 1] = -512
+    return k
+
+
+def real_activations():
+    """SmolLM2's own q, k and v, each with a leading axis of three layers."""
+    with np.load(pathlib.Path(__file__).parent / "fixtures/smollm2.npz") as file:
+        return [file[name].view(BF16) for name in "qkv"]
+
+
+def as_float(x):
+    return np.asarray(x, np.float64)
 
 
 def assert_same_bits(got, want):

@@ -1,7 +1,5 @@
 """The inputs on which attention kernels are known to go wrong."""
 
-import pathlib
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,11 +8,17 @@ import pytest
 import pallas_attn as pa
 from reference import Pool
 from tests.machine import compiled_backends
-from tests.problems import BF16, FP16, INT32_MAX, assert_same_bits, make_problem, ramp
-
-
-def as_float(x):
-    return np.asarray(x, np.float64)
+from tests.problems import (
+    BF16,
+    FP16,
+    INT32_MAX,
+    as_float,
+    assert_same_bits,
+    hugely_negative_keys,
+    make_problem,
+    ramp,
+    real_activations,
+)
 
 
 @pytest.mark.parametrize("scales", [None, "token"])
@@ -96,13 +100,7 @@ def test_lse_counts_the_keys(backend, call):
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 def test_hugely_negative_scores_give_the_true_softmax(backend, dtype):
-    def keys(rng, positions, shape):  # The scores are -262144, plus 0, 1 or 2.
-        k = np.full(shape, -256.0)
-        k[..., 0] = (positions % 3)[:, None] / 16
-        k[..., 1] = -512
-        return k
-
-    problem = make_problem([300], q=128.0, k=keys, dtype=dtype, page_size=64)
+    problem = make_problem([300], q=128.0, k=hugely_negative_keys, dtype=dtype, page_size=64)
     _, lse = problem.check(backend, num_splits=2)
     assert (np.abs(lse + 262144) < 10).all()
 
@@ -207,8 +205,7 @@ def test_layer_is_read_in_place(backend):
 @pytest.mark.parametrize("cache_dtype", [BF16, jnp.float8_e4m3fn])
 def test_real_activations(backend, cache_dtype):
     """SmolLM2's own q, k and v, one layer to a request, written with append_kv."""
-    with np.load(pathlib.Path(__file__).parent / "fixtures/smollm2.npz") as file:
-        q, k, v = (file[name].view(BF16) for name in "qkv")
+    q, k, v = real_activations()
     problem = make_problem([600] * 3, heads=(9, 3), q_len=8, q=q, page_size=64)
     fp8 = cache_dtype != BF16
     cache = pa.PagedKVCache.zeros(*problem.keys.stored.shape, cache_dtype, per_token_scales=fp8)

@@ -1,7 +1,5 @@
 """The inputs on which prefill kernels are known to go wrong."""
 
-import pathlib
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,13 +9,19 @@ import pallas_attn as pa
 from reference import Pool
 from tests.machine import compiled_backends, on_gpu
 from tests.prefill_problems import make_prefill
-from tests.problems import BF16, FP8, FP16, INT32_MAX, assert_same_bits
+from tests.problems import (
+    BF16,
+    FP8,
+    FP16,
+    INT32_MAX,
+    as_float,
+    assert_same_bits,
+    hugely_negative_keys,
+    ramp_values,
+    real_activations,
+)
 
 FORMS = ["paged", "packed", "dense"]
-
-
-def as_float(x):
-    return np.asarray(x, np.float64)
 
 
 def rows_of(results, rows):
@@ -108,9 +112,7 @@ def test_rows_with_no_key_are_empty(backend, form, requests, spare):
 @pytest.mark.parametrize("window", [1, 4, 7, 20, None])
 def test_ramp(backend, form, window):
     """With q = 0 and V[t] = t + 1, the output is the mean visible value."""
-    ramp = make_prefill(
-        form, [(9, 20)], window=window, q=0.0, v=lambda _, t, __: t[:, None, None] + 1.0
-    )
+    ramp = make_prefill(form, [(9, 20)], window=window, q=0.0, v=ramp_values)
     out, lse = ramp.run(backend)
     last = np.arange(12, 21)
     count = last.clip(max=window or 20)
@@ -179,23 +181,11 @@ def test_chunks_and_then_decode_equal_one_long_prefill(backend, window, dtype):
     np.testing.assert_allclose(as_float(out), as_float(want), rtol=2**-7, atol=2**-7)
 
 
-def keys_scoring(base):
-    """For q = 128, the logits are `base`, plus 0, 1 or 2."""
-
-    def keys(rng, positions, shape):
-        k = np.full(shape, base / 1024)
-        k[..., 0] = (positions % 3)[:, None] / 16
-        k[..., 1] *= 2
-        return k
-
-    return keys
-
-
 @compiled_backends
 @pytest.mark.parametrize("dtype", [BF16, FP16])
 @pytest.mark.parametrize("kv_len", [300, 3000], ids=["whole", "split"])
 def test_hugely_negative_scores_give_the_true_softmax(backend, dtype, kv_len):
-    problem = make_prefill("paged", [(20, kv_len)], q=128.0, k=keys_scoring(-262144), dtype=dtype)
+    problem = make_prefill("paged", [(20, kv_len)], q=128.0, k=hugely_negative_keys, dtype=dtype)
     _, lse = problem.check(backend)
     assert (np.abs(lse + 262144) < 10).all()
 
@@ -320,8 +310,7 @@ def test_layer_is_read_in_place(backend):
 @compiled_backends
 def test_real_activations(backend):
     """SmolLM2's own q, k and v, one layer to a request."""
-    with np.load(pathlib.Path(__file__).parent / "fixtures/smollm2.npz") as file:
-        q, k, v = (np.concatenate(file[name].view(BF16)) for name in "qkv")
+    q, k, v = map(np.concatenate, real_activations())
     data = {"q": q, "k": lambda *_: k, "v": lambda *_: v}
     _, lse = make_prefill("dense", [(8, 600)] * 3, heads=(9, 3), spare=0, **data).check(backend)
     assert np.abs(lse).max() > 10
