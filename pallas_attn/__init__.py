@@ -6,9 +6,10 @@ The names listed here are the whole public API. Every submodule is private.
 from pallas_attn.append import append_kv, token_slots
 from pallas_attn.backends import FallbackWarning
 from pallas_attn.cache import PagedKVCache
-from pallas_attn.debug import check_offsets, check_page_table, check_slots
+from pallas_attn.debug import check_offsets, check_page_table, check_slots, check_state_indices
 from pallas_attn.decode.api import paged_decode
 from pallas_attn.decode.plan import DecodePlan, plan_decode
+from pallas_attn.kda.api import kda_decode, kda_packed_decode, kda_prefill
 from pallas_attn.merge.api import merge_states
 from pallas_attn.prefill.api import paged_prefill, prefill
 
@@ -22,6 +23,10 @@ __all__ = [
     "check_offsets",
     "check_page_table",
     "check_slots",
+    "check_state_indices",
+    "kda_decode",
+    "kda_packed_decode",
+    "kda_prefill",
     "merge_states",
     "paged_decode",
     "paged_prefill",

@@ -12,8 +12,6 @@ from jax.typing import DTypeLike
 from pallas_attn import checks, layouts
 from pallas_attn.layouts import CacheSpec, Layout, Side
 
-_DTYPES = (*checks.FLOATS, checks.FP8)
-
 # Per-token scales are kept at least this large, so that they have a logarithm and an inverse.
 MIN_SCALE = 2.0**-64
 
@@ -77,7 +75,7 @@ class PagedKVCache:
         (8, 2, 16, 64)
         """
         layouts.check_layout(layout)
-        checks.dtype("the cache", dtype, _DTYPES)
+        checks.dtype("the cache", dtype, checks.KV_DTYPES)
         spec = CacheSpec(
             layout=layout,
             dtype=jnp.dtype(dtype),
@@ -183,7 +181,7 @@ def describe(cache: PagedKVCache) -> CacheSpec:
 def _infer_spec(cache: PagedKVCache) -> CacheSpec:
     axes = layouts.key_axes(cache.layout)
     checks.shape("cache.k", cache.k, axes, ("layer", *axes), why=f"layout {cache.layout!r}")
-    checks.dtype("cache.k", cache.k.dtype, _DTYPES)
+    checks.dtype("cache.k", cache.k.dtype, checks.KV_DTYPES)
     if not math.prod(cache.k.shape):
         raise ValueError(f"cache.k must not have an empty axis, got {list(cache.k.shape)}.")
     layered = len(cache.k.shape) > len(axes)
@@ -222,17 +220,4 @@ def _infer_spec(cache: PagedKVCache) -> CacheSpec:
 
 def check_layer(spec: CacheSpec, layer: Any) -> tuple[jax.Array, ...]:
     """Returns the index that selects `layer`: empty, or one int32 scalar."""
-    if spec.num_layers is None:
-        if layer is not None:
-            raise ValueError(
-                "layer was given, but the cache has no layer axis. Leave it out, or build the "
-                "cache with num_layers=."
-            )
-        return ()
-    if layer is None:
-        raise ValueError(f"layer is needed: the cache has {spec.num_layers} layers. Pass layer=.")
-    if isinstance(layer, int | np.integer) and not 0 <= layer < spec.num_layers:
-        raise ValueError(f"layer must be in [0, {spec.num_layers}), got {layer}.")
-    index = checks.integers("layer", layer)
-    checks.shape("layer", index, ())
-    return (index,)
+    return checks.layer(layer, spec.num_layers, "the cache", "build the cache with num_layers=")

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple, TypedDict
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
 from pallas_attn import backends, checks
@@ -84,10 +83,7 @@ def check_call(
     layer: ArrayLike | None,
 ) -> tuple[Options, Operands]:
     """Checks the shared keywords, and sorts a call into its static part and its arrays."""
-    traced_scale = None
-    if isinstance(scale, jax.Array | np.ndarray):
-        scale, traced_scale = 1.0, checks.float32("scale", scale)
-        checks.shape("scale", traced_scale, ())
+    static_scale, traced_scale = checks.scale(scale, spec.head_dim**-0.5)
     if sinks is not None:
         sinks = checks.float32("sinks", sinks)
         checks.shape("sinks", sinks, (q.shape[-2],), why="one for each query head")
@@ -95,7 +91,7 @@ def check_call(
         spec=spec,
         target=backends.current_target(),
         window=checks.optional_count("window", window),
-        scale=spec.head_dim**-0.5 if scale is None else checks.number("scale", scale),
+        scale=static_scale,
         soft_cap=None if soft_cap is None else checks.number("soft_cap", soft_cap, positive=True),
         return_lse=bool(return_lse),
     )

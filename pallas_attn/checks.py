@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 INT32_MAX = 2**31 - 1
 FLOATS = (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16), jnp.dtype(jnp.float32))
 FP8 = jnp.dtype(jnp.float8_e4m3fn)
+KV_DTYPES = (*FLOATS, FP8)
 
 # An axis of any size is a letter, such as "B". An axis of known size is that number.
 Axes = Sequence[int | str]
@@ -53,10 +54,10 @@ def _array(name: str, value: Any) -> jax.Array | np.ndarray:
     return array
 
 
-def floats(name: str, value: Any, *, fp8: bool = False) -> jax.Array:
-    """Returns `value` as a bfloat16, float16 or float32 array, or an FP8 one if that is allowed."""
+def floats(name: str, value: Any, allowed: Sequence[np.dtype] = FLOATS) -> jax.Array:
+    """Returns `value` as an array, which must have one of the `allowed` dtypes."""
     array = jnp.asarray(_array(name, value))
-    dtype(name, array.dtype, (*FLOATS, FP8) if fp8 else FLOATS)
+    dtype(name, array.dtype, allowed)
     return array
 
 
@@ -98,16 +99,64 @@ def count(name: str, value: Any) -> int:
     return int(value)
 
 
+def switch(name: str, value: Any) -> bool:
+    """Returns `value` as a static boolean."""
+    _static(name, value)
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{name} must be True or False, got {value!r}.")
+    return bool(value)
+
+
 def optional_count(name: str, value: Any) -> int | None:
     """Like `count`, with None for "not set". Counts past any context's length are capped."""
     return None if value is None else min(count(f"{name} (None turns it off)", value), 2**30)
 
 
-def number(name: str, value: Any, *, positive: bool = False) -> float:
-    """Returns `value` as a static, finite float."""
+def number(name: str, value: Any, *, positive: bool = False, optional: bool = True) -> float:
+    """Returns `value` as a static, finite float. `optional` lets the error offer None instead."""
     _static(name, value)
     real = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not real or not math.isfinite(value) or (positive and value <= 0):
         kind = "positive" if positive else "finite"
-        raise ValueError(f"{name} must be a {kind} number or None, got {value!r}.")
+        raise ValueError(f"{name} must be a {kind} number{' or None' * optional}, got {value!r}.")
     return float(value)
+
+
+def scale(value: Any, default: float) -> tuple[float, jax.Array | None]:
+    """Returns `scale` as the product of a static number and, if it is an array, that array."""
+    if not isinstance(value, jax.Array | np.ndarray):
+        return default if value is None else number("scale", value), None
+    traced = float32("scale", value)
+    shape("scale", traced, ())
+    return 1.0, traced
+
+
+def layer(value: Any, num_layers: int | None, pool: str, fix: str) -> tuple[jax.Array, ...]:
+    """Returns the index that selects a layer of `pool`. `fix` says how to give it a layer axis."""
+    if num_layers is None:
+        if value is not None:
+            raise ValueError(
+                f"layer was given, but {pool} has no layer axis. Leave it out, or {fix}."
+            )
+        return ()
+    if value is None:
+        raise ValueError(f"layer is needed: {pool} has {num_layers} layers. Pass layer=.")
+    if isinstance(value, int | np.integer) and not 0 <= value < num_layers:
+        raise ValueError(f"layer must be in [0, {num_layers}), got {value}.")
+    index = integers("layer", value)
+    shape("layer", index, ())
+    return (index,)
+
+
+def flags(name: str, value: Any) -> jax.Array:
+    """Returns boolean or integer `value` as booleans."""
+    array = _array(name, value)
+    if array.dtype != bool and not jnp.issubdtype(array.dtype, jnp.integer):
+        raise ValueError(f"{name} must have dtype bool, got {array.dtype.name}.")
+    return jnp.asarray(array.astype(bool))
+
+
+def parameter(name: str, value: Any) -> jax.Array:
+    """Like `float32`, but leaves a narrower dtype for the kernel to widen, which saves a launch."""
+    array = _array(name, value)
+    return jnp.asarray(array) if array.dtype in FLOATS else float32(name, array)

@@ -7,9 +7,10 @@ from jax.typing import ArrayLike
 
 from pallas_attn import checks, masks
 from pallas_attn.cache import PagedKVCache, describe
+from pallas_attn.kda import arguments
 
 
-def _on_host(name: str, value: ArrayLike, *axes: int | str) -> np.ndarray:
+def _on_host(name: str, value: ArrayLike, *forms: checks.Axes) -> np.ndarray:
     if isinstance(value, jax.core.Tracer):
         raise ValueError(
             f"{name} is traced, so its values cannot be checked. Call this outside jax.jit, "
@@ -17,7 +18,7 @@ def _on_host(name: str, value: ArrayLike, *axes: int | str) -> np.ndarray:
         )
     with jax.ensure_compile_time_eval():
         array = checks.integers(name, value)
-    checks.shape(name, array, axes)
+    checks.shape(name, array, *forms)
     return np.asarray(array, np.int64)
 
 
@@ -43,8 +44,8 @@ def check_page_table(
     ValueError: page_table[0, 1] is -1, but kv_lens[0] = 17 needs a page in [0, 4) there.
     """
     spec = describe(cache)
-    table = _on_host("page_table", page_table, "B", "max_pages")
-    lens = _on_host("kv_lens", kv_lens, len(table))
+    table = _on_host("page_table", page_table, ("B", "max_pages"))
+    lens = _on_host("kv_lens", kv_lens, (len(table),))
     capacity = table.shape[1] * spec.page_size
     for row in np.flatnonzero((lens < 0) | (lens > capacity)):
         raise ValueError(
@@ -56,7 +57,7 @@ def check_page_table(
     if cu_q_lens is not None:
         if q_len != 1:
             raise ValueError("q_len and cu_q_lens each count the new tokens. Pass only one.")
-        q_lens = np.diff(_on_host("cu_q_lens", cu_q_lens, len(table) + 1))
+        q_lens = np.diff(_on_host("cu_q_lens", cu_q_lens, (len(table) + 1,)))
     with jax.ensure_compile_time_eval():
         first = np.asarray(masks.first_key(jnp.asarray(lens), jnp.asarray(q_lens), window))
     starts = np.arange(table.shape[1]) * spec.page_size
@@ -70,16 +71,17 @@ def check_page_table(
 
 
 def check_offsets(offsets: ArrayLike, num_tokens: int) -> None:
-    """Raises `ValueError` unless `offsets` can be `cu_q_lens` or `cu_kv_lens` for so many tokens.
+    """Raises `ValueError` unless `offsets` can mark the requests among so many packed tokens.
 
-    They must start at 0, never fall, and not pass `num_tokens`.
+    It is for `cu_q_lens`, `cu_kv_lens` and `cu_lens`. They must start at 0, never fall, and not
+    pass `num_tokens`.
 
     >>> import pallas_attn as pa
     >>> pa.check_offsets([0, 5, 9, 0], 16)
     Traceback (most recent call last):
     ValueError: offsets[3] is 0, but must be in [9, 16]. Pad offsets by repeating the last.
     """
-    offsets = _on_host("offsets", offsets, "B + 1")
+    offsets = _on_host("offsets", offsets, ("B + 1",))
     if not len(offsets) or offsets[0]:
         raise ValueError(f"offsets must start with 0, got {offsets[:3].tolist()}.")
     for i in np.flatnonzero((np.diff(offsets) < 0) | (offsets[1:] > num_tokens)):
@@ -97,16 +99,55 @@ def check_slots(cache: PagedKVCache, slots: ArrayLike) -> None:
     >>> import jax.numpy as jnp, pallas_attn as pa
     >>> pa.check_slots(pa.PagedKVCache.zeros(4, 16, 1, 64, jnp.bfloat16), [7, -1, -1, 7])
     Traceback (most recent call last):
-    ValueError: slots holds 7 more than once, at [0, 3]. Give each token its own slot.
+    ValueError: slots holds 7 more than once, at [0, 3]. Give each its own slot.
     """
     spec = describe(cache)
-    slots = _on_host("slots", slots, "N")
-    size = spec.num_pages * spec.page_size
-    for i in np.flatnonzero(slots >= size):
-        raise ValueError(f"slots[{i}] is {slots[i]}, past the pool's {size} slots. Pad with -1.")
+    _check_distinct("slots", _on_host("slots", slots, ("N",)), spec.num_pages * spec.page_size)
+
+
+def check_state_indices(
+    state: ArrayLike, state_indices: ArrayLike, *, num_accepted: ArrayLike | None = None
+) -> None:
+    """Raises `ValueError` if a KDA call would use a slot twice, or take a live token for padding.
+
+    Negative indices are padding, and pass. It also finds indices past the pool, and requests with
+    live tokens whose `num_accepted` picks no slot to start from.
+
+    >>> import jax.numpy as jnp, pallas_attn as pa
+    >>> pa.check_state_indices(jnp.zeros((8, 1, 64, 64)), [5, -1, -1, 5])
+    Traceback (most recent call last):
+    ValueError: state_indices holds 5 more than once, at [0, 3]. Give each its own slot.
+    """
+    num_slots = arguments.check_pool(state, "vk").state.shape[-4]
+    slots = _on_host("state_indices", state_indices, ("B",), ("B", "T"))
+    _check_distinct("state_indices", slots, num_slots)
+    with jax.ensure_compile_time_eval():
+        arguments.check_slots(slots.shape, slots, num_accepted)
+    if slots.ndim == 1:
+        return
+    accepted = np.ones(len(slots), int)
+    if num_accepted is not None:
+        accepted = _on_host("num_accepted", num_accepted, (len(slots),))
+    for row in np.flatnonzero((slots >= 0).any(axis=1)):
+        if not 1 <= accepted[row] <= slots.shape[1]:
+            raise ValueError(
+                f"num_accepted[{row}] is {accepted[row]}, but must be in [1, {slots.shape[1]}]."
+            )
+        if slots[row, accepted[row] - 1] < 0:
+            raise ValueError(
+                f"state_indices[{row}, {accepted[row] - 1}] is padding, but the request starts "
+                "there and has live tokens. Keep the slot of its last accepted token in place."
+            )
+
+
+def _check_distinct(name: str, slots: np.ndarray, size: int) -> None:
+    for at in np.argwhere(slots >= size):
+        raise ValueError(
+            f"{name}{at.tolist()} is {slots[*at]}, past the pool's {size} slots. Pad with -1."
+        )
     values, counts = np.unique(slots[slots >= 0], return_counts=True)
     for slot in values[counts > 1]:
+        places = np.argwhere(slots == slot).squeeze().tolist()
         raise ValueError(
-            f"slots holds {slot} more than once, at {np.flatnonzero(slots == slot).tolist()}. "
-            "Give each token its own slot."
+            f"{name} holds {slot} more than once, at {places}. Give each its own slot."
         )

@@ -23,6 +23,12 @@ def within(x: jax.Array, start: jax.Array | int, stop: jax.Array | int) -> jax.A
     return (x >= start) & (x < stop)
 
 
+def in_order(starts: jax.Array, stops: jax.Array, index: jax.Array, end: int) -> jax.Array:
+    """Says whether ranges number `index` of packed offsets start at 0, rise, and stop by `end`."""
+    wrong = (stops < starts) | (stops > end) | ((index == 0) & (starts != 0))
+    return wrong.astype(jnp.int32).max() == 0
+
+
 def visible_keys(
     kv_len: jax.Array, q_len: jax.Array | int, token: jax.Array | int, window: int | None
 ) -> tuple[jax.Array, jax.Array]:

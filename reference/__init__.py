@@ -2,12 +2,16 @@
 
 from reference.attention import attend_request, attention, merge_states, paged_decode
 from reference.cache import Pool, from_layout, to_layout
+from reference.kda import Gate, kda_decode, kda_prefill
 
 __all__ = [
+    "Gate",
     "Pool",
     "attend_request",
     "attention",
     "from_layout",
+    "kda_decode",
+    "kda_prefill",
     "merge_states",
     "paged_decode",
     "to_layout",

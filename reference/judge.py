@@ -31,6 +31,12 @@ def assert_matches(out: Any, lse: Any, oracle: Oracle) -> float:
     return float(np.abs(out - want).max())
 
 
+def assert_close(name: str, got: np.ndarray, want: np.ndarray, plain: np.ndarray) -> None:
+    """Holds any one array to the same rule, given the exact result and a plain version's."""
+    eps = float(ml_dtypes.finfo(got.dtype).eps)
+    _judge(name, got.astype(np.float64), want, plain.astype(np.float64), eps, unit=0)
+
+
 def _judge(
     name: str, got: np.ndarray, want: np.ndarray, plain: np.ndarray, eps: float, unit: float
 ) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -22,13 +23,14 @@ def launch(
     scratch: Any = None,
     grid: dict[str, int],
     num_roles: int = 1,
-    reduces_across_warps: bool = False,
+    reduction_bytes: int = 0,
     target: Target,
 ) -> Any:
     """Runs `body(input_refs, output_refs, scratch_refs)` on each warpgroup of each block.
 
     Pallas's automatic barriers are off. A body that writes shared memory must order the write
     itself: with a `plgpu.Barrier` between warpgroups, and `plgpu.commit_smem` within one.
+    A reduction across warps needs `reduction_bytes` of it: one register's worth for each thread.
     """
     input_leaves, input_tree = jax.tree.flatten(inputs)
     output_types, output_tree = jax.tree.flatten(outputs)
@@ -50,7 +52,7 @@ def launch(
         kernel_name="_".join([body.__name__, *map(str, grid.values())]),
         compiler_params=plgpu.CompilerParams(
             approx_math=True,
-            reduction_scratch_bytes=1024 * reduces_across_warps,
+            reduction_scratch_bytes=reduction_bytes,
             unsafe_no_auto_barriers=True,
             lowering_semantics=plgpu.LoweringSemantics.Lane,
         ),
@@ -80,17 +82,23 @@ def run_roles(roles: Sequence[Callable[[], None]], registers: Sequence[int] | No
 def launch_in_place(
     body: Callable[[Any, Any, Any], None], inputs: Any, outputs: Any, **options: Any
 ) -> Any:
-    """Like `launch`, but `outputs` are arrays, and keep whatever the body does not write."""
+    """Like `launch`, but an array among `outputs` keeps whatever the body does not write."""
     # Without the barriers, XLA may fuse the call with a slice of any operand or an update of a
     # larger array, as in a scan over layers. It then ignores that the call is in place. Each array
     # gets its own, since XLA logs a warning for one around a call's whole result.
     shield = functools.partial(jax.tree.map, lax.optimization_barrier)
+    leaves, tree = jax.tree.flatten(outputs)
+    new = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.ShapeDtypeStruct)}
 
-    def update(output_refs: Any) -> None:
+    def update(refs: list[Any]) -> None:
         @functools.wraps(body)
-        def with_outputs(input_refs: Any, _: None, scratch_refs: Any) -> None:
-            body(input_refs, output_refs, scratch_refs)
+        def with_outputs(input_refs: Any, new_refs: dict[int, Any], scratch_refs: Any) -> None:
+            output_refs = [new_refs.get(i, ref) for i, ref in enumerate(refs)]
+            body(input_refs, jax.tree.unflatten(tree, output_refs), scratch_refs)
 
-        launch(with_outputs, shield(inputs), **options)
+        for i, result in launch(with_outputs, shield(inputs), outputs=new, **options).items():
+            refs[i][...] = result
 
-    return shield(pl.run_state(update)(shield(outputs)))
+    # The zeros are replaced whole, and so are never computed.
+    arrays = [jnp.zeros_like(x) if i in new else shield(x) for i, x in enumerate(leaves)]
+    return jax.tree.unflatten(tree, shield(pl.run_state(update)(arrays)))

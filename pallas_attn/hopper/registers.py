@@ -45,10 +45,13 @@ def vector_layout(size: int) -> Any:
     return _tiled(tiles, with_copies(-3, 4 * lanes // threads), with_copies(-2, 32 // lanes))
 
 
-def matrix_layout(columns: int) -> Any:
-    """Deals rows out to the four warps, and each row's columns to a warp's lanes."""
-    vector = min(columns // 32, 4)
-    return _tiled(((4, 32 * vector), (1, 32 * vector), (vector,)), (-5,), (-2,))
+def matrix_layout(columns: int, lanes: int = 32, *, copied: bool = False) -> Any:
+    """Deals each row's columns to `lanes` threads. Warps take rows in turn, or each has a copy."""
+    rows, vector = 32 // lanes, min(columns // lanes, 4)
+    tiles = (rows, lanes * vector), (vector,)
+    if copied:
+        return _tiled(tiles, (plgpu.Replicated(4),), (-3, -2))
+    return _tiled(((4 * rows, lanes * vector), *tiles), (-5,), (-3, -2))
 
 
 def iota(shape: tuple[int, ...], axis: int, layout: Any) -> jax.Array:

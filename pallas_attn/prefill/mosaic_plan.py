@@ -67,6 +67,6 @@ def tabulate(schedule: Schedule, lengths: Lengths, target: Target) -> jax.Array:
         outputs=jax.eval_shape(schedule.tabulate, lengths),
         scratch=(plgpu.SMEM((lanes,), jnp.float32), plgpu.SMEM((lanes,), jnp.int32)),
         grid={"block": 1},
-        reduces_across_warps=True,
+        reduction_bytes=1024,
         target=target,
     )

@@ -72,8 +72,7 @@ class Batch:
 
         def ranges(offsets: Any, end: int) -> tuple[jax.Array, jax.Array, jax.Array]:
             start, stop = take(offsets, index), take(offsets, index + 1)
-            wrong = (stop < start) | (stop > end) | ((index == 0) & (start != 0))
-            return start, stop - start, wrong.astype(jnp.int32).max() == 0
+            return start, stop - start, masks.in_order(start, stop, index, end)
 
         kv_start = jnp.minimum(length(lengths.kv_starts, 0), MAX_TOKENS)
         q_len, kv_len = (

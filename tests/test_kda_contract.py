@@ -1,0 +1,41 @@
+"""KDA on every back end against the float64 oracle."""
+
+import jax
+import pytest
+
+from tests.kda_cases import DECODE, GPU_DECODE, GPU_PREFILL, PREFILL
+from tests.kda_problems import make_decode, make_prompts
+from tests.machine import on_gpu
+from tests.problems import assert_same_bits
+
+
+@pytest.mark.parametrize("name", DECODE)
+def test_decode_matches_oracle(backend, name):
+    make_decode(**DECODE[name]).check(backend, variant=jax.jit)
+
+
+@pytest.mark.parametrize("name", ["gated_deltanet", "speculation", *on_gpu("kimi_linear")])
+def test_packed_and_split_give_the_same_bits(backend, name):
+    problem = make_decode(**DECODE[name])
+    assert_same_bits(problem.run(backend, packed=False), problem.run(backend))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", GPU_DECODE)
+def test_drawn_decode_matches_oracle_packed_and_split(name):
+    problem = make_decode(**GPU_DECODE[name])
+    assert_same_bits(problem.run("mosaic", packed=False), problem.check("mosaic"))
+
+
+@pytest.mark.parametrize("name", [*PREFILL, *on_gpu(*GPU_PREFILL)])
+def test_prefill_matches_oracle(name):
+    make_prompts(**(PREFILL | GPU_PREFILL)[name]).check(None, variant=jax.jit)
+
+
+def test_xla_serves_what_mosaic_refuses_by_name():
+    problem = make_decode([1, 0], dims=(96, 5))
+    problem.check("xla")
+    with pytest.raises(NotImplementedError, match="K and V of 64, 128 or 256, not 96 and 5"):
+        problem.run("mosaic")
+    with pytest.raises(NotImplementedError, match="no KDA prefill kernel"):
+        make_prompts([4]).run("mosaic")
