@@ -1,4 +1,4 @@
-"""Times prefill and paged decode beside cuDNN, plain XLA and a floor."""
+"""Times prefill, paged decode and KDA beside cuDNN, FLA, plain XLA and a floor."""
 
 import argparse
 import concurrent.futures
@@ -9,7 +9,7 @@ import json
 import pathlib
 import platform
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import jax
@@ -22,7 +22,7 @@ except ImportError as error:
     raise SystemExit(f'{error}. Run pip install ".[bench]".') from None
 
 import pallas_attn as pa
-from bench import decode, prefill, timing
+from bench import decode, kda, prefill, timing
 from bench.case import Case, Contender
 
 _UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0}  # For programs that are not timed.
@@ -37,7 +37,7 @@ class Programs:
     runs: dict[str, tuple[Contender, Any] | str]
 
 
-def compile_case(case: Case, on_gpu: bool) -> Programs:
+def compile_case(case: Case, on_gpu: bool, only: Container[str] | None = None) -> Programs:
     """Compiles everything first, so that nothing else uses the GPU while it is timed."""
     shapes = jax.eval_shape(case.inputs)
 
@@ -45,29 +45,42 @@ def compile_case(case: Case, on_gpu: bool) -> Programs:
         if isinstance(contender, str):
             return contender
         try:
-            return contender, _compile(contender.run, jax.eval_shape(contender.prepare, shapes))
+            return contender, _runner(contender, jax.eval_shape(contender.prepare, shapes))
         except Exception as error:
             if not contender.is_peer:
                 raise
-            return f"refused: {str(error).splitlines()[0]}"
+            return _refusal(error)
 
+    contenders = case.contenders(on_gpu=on_gpu).items()
     return Programs(
         jax.jit(case.inputs).lower().compile(_UNTUNED),
-        _compile(case.reference(), shapes, _UNTUNED),
-        {name: build(found) for name, found in case.contenders(on_gpu=on_gpu).items()},
+        _compile(case.reference(), shapes, options=_UNTUNED),
+        {name: build(found) for name, found in contenders if only is None or name in only},
     )
+
+
+def _refusal(error: Exception) -> str:
+    return f"refused: {(str(error) or repr(error)).splitlines()[0]}"
+
+
+def _runner(contender: Contender, argument: Any) -> Any:
+    """Returns the function of one argument that is timed."""
+    if not contender.in_place:
+        return _compile(contender.run, argument) if contender.is_jax else contender.run
+    run = _compile(contender.run, *argument, donate=0) if contender.is_jax else contender.run
+    return lambda pair: run(*pair)
 
 
 _compiled: dict[Any, concurrent.futures.Future[Any]] = {}
 
 
-def _compile(function: Any, argument: Any, options: dict[str, Any] | None = None) -> Any:
+def _compile(function: Any, *args: Any, options: Any = None, donate: int | None = None) -> Any:
     """Compiles each function once for each shape, however many threads ask."""
     mine: concurrent.futures.Future[Any] = concurrent.futures.Future()
-    shared = _compiled.setdefault((function, str(argument)), mine)
+    shared = _compiled.setdefault((function, str(args)), mine)
     if shared is mine:
         try:
-            mine.set_result(jax.jit(function).lower(argument).compile(options))
+            mine.set_result(jax.jit(function, donate_argnums=donate).lower(*args).compile(options))
         except Exception as error:
             mine.set_exception(error)
     return shared.result()
@@ -84,13 +97,21 @@ def run_case(case: Case, programs: Programs, on_gpu: bool) -> dict[str, Any]:
             not_run[name] = run
             continue
         contender, compiled = run
-        taken, results = time(compiled, contender.prepare(inputs), case.live_bytes)
+        how: dict[str, Any] = {"consumes": contender.in_place, "repeats": contender.repeats}
+        try:
+            taken, results = time(compiled, contender.prepare(inputs), case.live_bytes, **how)
+        except Exception as error:
+            if contender.is_jax:  # Only the others compile this late.
+                raise
+            not_run[name] = _refusal(error)
+            continue
         if contender.is_floor or not (fault := timing.fault(map(contender.unpack, results), want)):
             times[name] = dataclasses.asdict(taken)
         elif contender.is_peer:
             not_run[name] = fault
         else:
             raise SystemExit(f"On {case.label}, {name} {fault}.")
+        del results  # They may hold a pool each.
     return {
         "workload": case.workload,
         "case": case.name,
@@ -108,7 +129,9 @@ def versions() -> dict[str, str]:
     """Returns the versions of everything that affects the times."""
     found = {"pallas_attn": pa.__version__, "python": platform.python_version()}
     for package in importlib.metadata.distributions():
-        if re.fullmatch(r"jax|jaxlib|nvidia.(cudnn|cuda.runtime)(.cu\d+)?", package.name):
+        if re.fullmatch(
+            r"jax|jaxlib|fla.core|triton|nvidia.(cudnn|cuda.runtime)(.cu\d+)?", package.name
+        ):
             found[package.name] = package.version
     return dict(sorted(found.items()))
 
@@ -122,28 +145,42 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument(
         "--out", type=pathlib.Path, default="build/bench.json", help="JSON to write"
     )
+    parser.add_argument(
+        "--update", action="store_true", help="keep the other cases of the run that --out holds"
+    )
     args = parser.parse_args(argv)
 
     device = jax.devices()[0]
     on_gpu = device.platform == "gpu"
     if not on_gpu:
         print("No GPU: running small cases on the XLA back end. These times say nothing of a GPU.")
-    every = [*prefill.CASES, *decode.CASES] if on_gpu else prefill.SMALL_CASES + decode.SMALL_CASES
+    families: Any = prefill, decode, kda
+    every = [case for x in families for case in (x.CASES if on_gpu else x.SMALL_CASES)]
     if not (cases := [case for case in every if any(x in case.label for x in args.only)]):
         labels = "".join(f"\n  {case.label}" for case in every)
         parser.error(f"--only {args.only!r} matches none of:{labels}")
+    earlier: dict[str, Any] = {"rows": [], "versions": {}}
+    if args.update:
+        if not args.out.is_file():
+            parser.error(f"--update needs an earlier run, and {args.out} does not exist.")
+        earlier = json.loads(args.out.read_text())
+        now = {"device": device.device_kind, **versions()}
+        for name, then in {"device": earlier["device"], **earlier["versions"]}.items():
+            if now.get(name, then) != then:
+                parser.error(f"--update cannot mix {name} {now[name]} with {then}. Run every case.")
     args.out.parent.mkdir(parents=True, exist_ok=True)
 
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         compiling = pool.map(lambda case: compile_case(case, on_gpu), cases)
         programs = list(tqdm(compiling, desc="Compiling", total=len(cases)))
     timed = tqdm(zip(cases, programs, strict=True), desc="Timing", total=len(cases))
+    rows = [*earlier["rows"], *(run_case(case, compiled, on_gpu) for case, compiled in timed)]
     results = {
         "device": device.device_kind,
         "date": datetime.date.today().isoformat(),
         "clock": "CUPTI kernel time" if on_gpu else "wall clock",
-        "versions": versions(),
-        "rows": [run_case(case, compiled, on_gpu) for case, compiled in timed],
+        "versions": dict(sorted((earlier["versions"] | versions()).items())),
+        "rows": list({report.key(row): row for row in rows}.values()),
     }
     args.out.write_text(json.dumps(results, indent=1) + "\n")
     print(f"\n{report.render(results)}\nWrote {args.out}")

@@ -10,17 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 
 import pallas_attn as pa
+from bench.timing import REPEATS
 
 
 @dataclasses.dataclass(frozen=True)
 class Contender:
     """`unpack(run(prepare(inputs)))`, of which only `run` is timed."""
 
-    run: Callable[[Any], Any]
+    run: Callable[..., Any]
     prepare: Callable[[Any], Any] = lambda inputs: inputs
-    unpack: Callable[[Any], jax.Array] = lambda result: result
+    unpack: Callable[[Any], Any] = lambda result: result
     is_floor: bool = False  # A floor does an easier job of the same size, and is not checked.
     is_peer: bool = False  # A peer's failure is reported. Any other stops the benchmark.
+    is_jax: bool = True  # If not, `run` is called as it is, and waits for its own kernels.
+    in_place: bool = False  # `run` takes a pool, which it uses up, and one more argument.
+    repeats: int = REPEATS
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +68,7 @@ class Case(abc.ABC):
         """Returns random data, on shuffled pages."""
 
     @abc.abstractmethod
-    def reference(self) -> Callable[[Any], jax.Array]:
+    def reference(self) -> Callable[[Any], Any]:
         """Returns the float32 function that every contender is checked against."""
 
     @abc.abstractmethod

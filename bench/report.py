@@ -11,7 +11,7 @@ ROOT = pathlib.Path(__file__).parents[1]
 CURRENT = ROOT / "bench/results/h100.json"
 
 _PAGED_PEERS = ("cuDNN paged", "XLA gather")
-_PEERS = (*_PAGED_PEERS, "cuDNN dense")
+_PEERS = (*_PAGED_PEERS, "cuDNN dense", "FLA", "FLA vk", "FLA kv")
 _HEADLINES = {
     ("prefill", "dense 4096", None): "Prefill 4096 tokens, head size 64",
     ("prefill", "dense 8192, heads 32/8, D 128", None): "Prefill 8192, head size 128",
@@ -22,7 +22,15 @@ _HEADLINES = {
     ("decode", "256 x 1024", 16): "Decode 256 of 1024, bf16",
     ("uneven", "200003 + 199 x 257", 128): "Decode 1 of 200003 beside 199 of 257, FP8",
     ("depth", "1 x 16384", 64): "Decode 1 of 16384, fp16, head size 256",
+    ("KDA decode", "1, heads 32/32", None): "KDA decode, 1 request",
+    ("KDA decode", "128, heads 32/32", None): "KDA decode, 128 requests",
+    ("KDA prefill", "1 x 8192", None): "KDA prefill 8192, in XLA",
 }
+
+
+def key(row: dict[str, Any]) -> tuple[str, str, int | None]:
+    """Returns what tells a row from all others."""
+    return row["workload"], row["case"], row["page_size"]
 
 
 def render(results: dict[str, Any]) -> str:
@@ -34,11 +42,11 @@ def render(results: dict[str, Any]) -> str:
     ]
     for workload in dict.fromkeys(row["workload"] for row in results["rows"]):
         rows = [row for row in results["rows"] if row["workload"] == workload]
-        cells = [_cells(row) for row in rows]
+        cells = [_cells(row, paged=any(x["page_size"] for x in rows)) for row in rows]
         table = tabulate(
             cells, headers="keys", tablefmt="github", disable_numparse=True, missingval="-"
         )
-        parts += [f"### {workload.capitalize()}", table]
+        parts += [f"### {workload[0].upper()}{workload[1:]}", table]
         reasons = {(name, why): None for row in rows for name, why in row["not_run"].items()}
         if reasons:
             parts.append(" ".join(f"Not run: {name} {why.rstrip('.')}." for name, why in reasons))
@@ -54,9 +62,9 @@ def _best_peer(row: dict[str, Any], names: tuple[str, ...]) -> tuple[float, str]
     return min(peers, default=None)
 
 
-def _cells(row: dict[str, Any]) -> dict[str, str]:
+def _cells(row: dict[str, Any], *, paged: bool) -> dict[str, str]:
     times = {name: timing["us"] for name, timing in row["times"].items()}
-    cells = {"case": row["case"], "page": str(row["page_size"] or "-")}
+    cells = {"case": row["case"]} | ({"page": str(row["page_size"] or "-")} if paged else {})
     for name, us in times.items():
         cells[name] = f"{us:.1f}" + (f" ({row['flops'] / us / 1e6:.0f})" if row["flops"] else "")
     if row["recorded_peer"]:
@@ -73,7 +81,7 @@ def headline(results: dict[str, Any]) -> str:
     """Returns the README's table: a few cases, each beside the best peer that does the same job."""
     cells = []
     for row in results["rows"]:
-        name = _HEADLINES.get((row["workload"], row["case"], row["page_size"]))
+        name = _HEADLINES.get(key(row))
         if name and (best := _best_peer(row, _PAGED_PEERS if row["page_size"] else _PEERS)):
             us, peer = best
             cells.append((name, f"{row['times']['ours']['us']:.1f}", f"{us:.1f}", peer))

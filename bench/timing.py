@@ -9,9 +9,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 _ROTATION_BYTES = 256 * 2**20
-_REPEATS = 30
+REPEATS = 30
 _TOLERANCE = 1e-2  # Relative L2 error of a request or a packed token. bfloat16 rounding gives 3e-3.
 
 
@@ -38,19 +39,31 @@ class _Rotation:
     lower = trace = __call__
 
 
-def time_on_gpu(compiled: Any, argument: Any, live_bytes: int) -> tuple[Timing, list[jax.Array]]:
-    """Adds up the time that the GPU spends in a call's kernels. Returns every result too."""
+def _copy(argument: Any) -> Any:
+    return jax.tree.map(jnp.copy, argument)
+
+
+def time_on_gpu(
+    compiled: Any, argument: Any, live_bytes: int, *, consumes: bool = False, repeats: int = REPEATS
+) -> tuple[Timing, list[Any]]:
+    """Adds up the time that the GPU spends in a call's kernels. Returns every result too.
+
+    A call that `consumes` its argument gets a new copy each time.
+    """
     from jax.experimental.mosaic.gpu import profiler
 
     count = -(-_ROTATION_BYTES // live_bytes)
-    copies = [argument, *(jax.tree.map(jnp.copy, argument) for _ in range(count - 1))]
-    rotation = _Rotation(compiled, copies)
-    jax.block_until_ready([rotation() for _ in copies])  # Each copy is now the least recently used.
+    if consumes:  # The profiler makes one call more than it times.
+        copies = [_copy(argument) for _ in range(count + repeats + 1)]
+    else:
+        copies = [argument, *(_copy(argument) for _ in range(count - 1))]
+    rotation = _Rotation(compiled, jax.block_until_ready(copies))
+    jax.block_until_ready([rotation() for _ in range(count)])  # The next copy has now left L2.
     rotation.results.clear()
     # JAX 0.11 detaches CUPTI after each measurement by default, which is slow.
     options: dict[str, Any] = {"finalize": False} if jax.__version_info__ < (0, 12) else {}
     cupti: Any = profiler.Cupti(**options)
-    _, runs = cupti.measure(rotation, aggregate=False, iterations=_REPEATS)()
+    _, runs = cupti.measure(rotation, aggregate=False, iterations=repeats)()
 
     def median_us(milliseconds: Any) -> float:
         return round(1e3 * float(statistics.median(milliseconds)), 2)
@@ -62,12 +75,15 @@ def time_on_gpu(compiled: Any, argument: Any, live_bytes: int) -> tuple[Timing, 
     return Timing(median_us(sum(t for _, t in run) for run in runs), kernels), rotation.results
 
 
-def time_on_cpu(compiled: Any, argument: Any, live_bytes: int) -> tuple[Timing, list[jax.Array]]:
+def time_on_cpu(
+    compiled: Any, argument: Any, live_bytes: int, *, consumes: bool = False, repeats: int = REPEATS
+) -> tuple[Timing, list[Any]]:
     """Takes wall-clock time, with a warm cache."""
     results, seconds = [], []
-    for _ in range(5):
+    for _ in range(min(repeats, 5)):
+        own = jax.block_until_ready(_copy(argument)) if consumes else argument
         start = time.perf_counter()
-        results.append(jax.block_until_ready(compiled(argument)))
+        results.append(jax.block_until_ready(compiled(own)))
         seconds.append(time.perf_counter() - start)
     return Timing(round(1e6 * statistics.median(seconds), 2), {}), results
 
@@ -78,9 +94,10 @@ def _error(got: jax.Array, want: jax.Array) -> jax.Array:
     return (jnp.linalg.norm(difference, axis=1) / jnp.linalg.norm(want, axis=1)).max()
 
 
-def fault(results: Iterable[jax.Array], want: jax.Array) -> str | None:
-    """Says what is wrong with the timed results, if anything."""
+def fault(results: Iterable[Any], want: Any) -> str | None:
+    """Says what is wrong with the timed results, if anything. Each is a pytree like `want`."""
     for result in results:
-        if not (error := float(_error(result, want))) <= _TOLERANCE:
+        errors = jax.tree.leaves(jax.tree.map(_error, result, want))
+        if not (error := float(np.max(errors))) <= _TOLERANCE:
             return f"gave a wrong result: relative error {error:.3g} > {_TOLERANCE}"
     return None

@@ -34,7 +34,7 @@ class Check:
     read: Callable[[Any], Any] = lambda result: result
 
 
-def _checks() -> Iterator[Check]:
+def _attention_checks() -> Iterator[Check]:
     rng, lens = np.random.default_rng(0), np.array(_LENS)
     width = -(-lens.max() // _PAGE_SIZE)
     table = rng.permutation(len(lens) * width).reshape(len(lens), width)
@@ -96,6 +96,44 @@ def _checks() -> Iterator[Check]:
     yield Check("merge_states", pa.merge_states, (outs, lses), want, 1e-5, True, lambda r: r[0])
 
 
+def _kda_checks() -> Iterator[Check]:
+    rng, size, heads = np.random.default_rng(0), 70, 2
+    q, k, v, a = rng.normal(size=(4, size, heads, _HEAD_DIM)).astype(jnp.bfloat16)
+    b, bias = rng.normal(size=(size, heads)).astype(jnp.bfloat16), np.full(a.shape[1:], -3.0)
+    pool = rng.standard_normal((2, heads, _HEAD_DIM, _HEAD_DIM), np.float32)
+    state, outs = pool[1].astype(np.float64), []
+    for token in zip(*(x.astype(np.float64) for x in (q, k, v, a + bias, b)), strict=True):
+        out, state = _delta_rule(state, *token)
+        outs.append((out, state))
+
+    def check(name: str, function: Any, *args: Any, tokens: int, has_kernel: bool) -> Check:
+        """Compares the outputs of so many tokens, followed by the state that they leave."""
+        want = np.append([out for out, _ in outs[:tokens]], outs[tokens - 1][1])
+        run = functools.partial(function, A_log=np.zeros(heads), dt_bias=bias)
+        return Check(
+            name, run, args, want, _BF16_LIMIT, has_kernel, lambda r: np.append(r[0], r[1][1])
+        )
+
+    slot = np.array([1])
+    mixed = np.concatenate([x[:1].reshape(1, -1) for x in (q, k, v)], axis=1)
+    packed = mixed, a[:1], b[:1], pool, slot
+    yield check("kda_packed_decode", pa.kda_packed_decode, *packed, tokens=1, has_kernel=True)
+    drafts = *(x[None, :3] for x in (q, k, v, a, b)), pool, slot
+    yield check("kda_decode, 3 tokens", pa.kda_decode, *drafts, tokens=3, has_kernel=True)
+    prompt = q, k, v, a, b, pool, slot, np.array([0, size])
+    yield check("kda_prefill", pa.kda_prefill, *prompt, tokens=size, has_kernel=False)
+
+
+def _delta_rule(state: np.ndarray, *token: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Takes a step on `[HV, V, K]` states with A_log = 0, where the decay is 1 - sigmoid(gate)."""
+    q, k, v, gate, b = token
+    q, k = (x / np.linalg.norm(x, axis=1, keepdims=True) for x in (q, k))
+    state = state / (1 + np.exp(gate))[:, None]
+    correction = (v - np.einsum("hvk,hk->hv", state, k)) / (1 + np.exp(-b))[:, None]
+    state = state + correction[:, :, None] * k[:, None]
+    return np.einsum("hvk,hk->hv", state, q) / _HEAD_DIM**0.5, state
+
+
 def _attend(q: np.ndarray, k: np.ndarray, v: np.ndarray) -> np.ndarray:
     k, v = (np.repeat(x, _Q_HEADS // _KV_HEADS, axis=1) for x in (k, v))
     weights = np.exp(np.einsum("hd,shd->hs", q.astype(np.float64), k) / _HEAD_DIM**0.5)
@@ -131,7 +169,7 @@ def main(argv: list[str] | None = None) -> int:
         print("No GPU: calls use XLA. The Mosaic kernels are checked in a slow interpreter.")
     print(f"\n{'operation':34}{'back end':22}{'error':>8}{'time':>13}")
     passed = []
-    for check in _checks():
+    for check in (*_attention_checks(), *_kda_checks()):
         if check.has_kernel and not obstacle:
             label, repeats = ("mosaic, interpreted", 1) if target.interpret else ("mosaic", 20)
             passed.append(_report(check, "mosaic", label, repeats))

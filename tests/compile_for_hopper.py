@@ -1,11 +1,13 @@
 """Compiles the main configurations for an H100 with no GPU, and fails on a spill, a serialised
-WGMMA or an in-place kernel that XLA has fused: `python -m tests.compile_for_hopper`.
+WGMMA, an in-place kernel that XLA has fused, or a launch too many:
+`python -m tests.compile_for_hopper`.
 
 It needs jax-cuda13-plugin and jax-cuda13-pjrt at JAX's version, nvidia-cuda-nvcc and
 nvidia-cuda-nvdisasm. It is not a pytest module because JAX reads the dump folder from the
 environment when it is imported.
 """
 
+import collections
 import functools
 import os
 import pathlib
@@ -62,6 +64,19 @@ def prefill(tokens, heads, head_dim, **options):
     return functools.partial(pa.prefill, **options), (q, k, k)
 
 
+def kda(size, tokens, dims, layout, state_dtype, *, per_head=False, **options):
+    gates = (32,) if per_head else (32, dims[0])
+    shapes = (2 * 16 * dims[0] + 32 * dims[1],), gates, (32,)
+    state = spec((1024, 32, *(dims if layout == "kv" else dims[::-1])), state_dtype)
+    args = (*(spec((size, tokens, *x), BF16) for x in shapes), spec((size, tokens), jnp.int32))
+
+    def step(state, mixed_qkv, a, b, slots, a_log, dt_bias, sinks=None):
+        gate = {"A_log": a_log, "dt_bias": dt_bias, "state_layout": layout} | options
+        return pa.kda_packed_decode(mixed_qkv, a, b, state, slots, **gate)
+
+    return step, (state, *args, spec((32,), FP32), spec(gates, BF16))
+
+
 def extras(num_q_heads):
     return {"window": 4096, "soft_cap": 50.0, "sinks": jnp.zeros(num_q_heads), "return_lse": True}
 
@@ -90,6 +105,15 @@ CONFIGURATIONS = {
     "paged prefill, fp16, D 64": paged_prefill((28, 4), 64, 16, FP16, FP16, window=4096),
     "paged prefill, FP8, D 128": paged_prefill((32, 8), 128, 16, BF16, FP8, **extras(32)),
     "merge": (pa.merge_states, (spec((3, 8192, 32, 128), BF16), spec((3, 8192, 32), FP32))),
+    "KDA, stacked": stacked(*kda(1, 1, (128, 128), "vk", FP32)),
+}
+
+# With its first argument donated, each of these must be one launch and nothing else.
+SINGLE_LAUNCHES = {
+    "KDA": kda(32, 1, (128, 128), "vk", FP32),
+    "KDA, kv": kda(32, 1, (128, 128), "kv", FP32, lower_bound=-5.0),
+    "KDA, drafts, K 256": kda(32, 4, (256, 64), "kv", BF16),
+    "Gated DeltaNet, drafts, K 64": kda(32, 4, (64, 256), "vk", BF16, per_head=True),
 }
 
 
@@ -104,6 +128,15 @@ def fused_in_place_kernels(hlo):
     return ["an in-place kernel was fused" for x in fusions if "output_to_operand_aliasing" in x]
 
 
+def other_work(hlo):
+    """Lists the operations of a program, beside one kernel, that cost a launch or a copy."""
+    entry = hlo[hlo.index("\nENTRY ") :]
+    found = collections.Counter(re.findall(r"(?m)^ .* = .*?[)}\]] ([a-z-]+)\(%", entry))
+    found["custom-call"] -= 1
+    free = ("bitcast", "tuple", "get-tuple-element")
+    return [f"{count} more {op}" for op, count in found.items() if count and op not in free]
+
+
 def main():
     # A system ptxas would win over the one that users get with jax[cuda13].
     toolkit = next(p for root in nvidia.__path__ for p in pathlib.Path(root).glob("cu13"))
@@ -111,10 +144,11 @@ def main():
     gpu = topologies.get_topology_desc(platform="cuda", target_config=H100_CONFIG, topology="1x1x1")
     on_gpu = jax.NamedSharding(jax.sharding.Mesh(gpu.devices, ("x",)), jax.P())
     failed = False
-    for name, (function, args) in CONFIGURATIONS.items():
+    for name, (function, args) in (CONFIGURATIONS | SINGLE_LAUNCHES).items():
+        donated = 0 if name in SINGLE_LAUNCHES else None
         args = jax.tree.map(lambda x: spec(x.shape, x.dtype, sharding=on_gpu), args)
         with backends.tracing_for(H100):
-            hlo = jax.jit(function).lower(*args).compile().as_text()
+            hlo = jax.jit(function, donate_argnums=donated).lower(*args).compile().as_text()
         log = ""
         for path in sorted(pathlib.Path(DUMPS.name).iterdir()):
             log += path.read_text() if path.suffix == ".ptxas" else ""
@@ -122,6 +156,7 @@ def main():
         registers = re.findall(r"Used (\d+) registers", log)
         faults = faults_in(log) if registers else ["ptxas left no log"]
         faults += fused_in_place_kernels(hlo)
+        faults += other_work(hlo) if name in SINGLE_LAUNCHES else []
         print(
             f"JAX {jax.__version__}, {name}: {' and '.join(registers)} registers",
             *faults,

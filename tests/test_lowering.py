@@ -6,8 +6,9 @@ import jax
 import pytest
 
 import pallas_attn as pa
-from tests import prefill_cases
+from tests import kda_cases, prefill_cases
 from tests.decode_cases import CASES
+from tests.kda_problems import make_decode
 from tests.machine import lower_for_hopper, needs_mosaic
 from tests.prefill_problems import make_prefill
 from tests.problems import BF16, FP32, make_problem
@@ -30,6 +31,11 @@ def test_prefill_lowers(name):
     problem, call = prefill_cases.CASES[name]
     problem = make_prefill(**problem)
     assert "@mosaic_gpu" in lower_for_hopper(problem.function(None, **call), problem.arguments)
+
+
+@pytest.mark.parametrize("name", kda_cases.DECODE)
+def test_kda_decode_lowers(name):
+    assert "@mosaic_gpu" in lower_for_hopper(*make_decode(**kda_cases.DECODE[name]).call(None))
 
 
 @pytest.mark.parametrize("shape", [(40, 7, 64), (2, 4100, 128), (3, 8192, 32, 256)])

@@ -22,15 +22,17 @@ TINY = llama.Config(256, 192, 128, 2, 3, 1, eos_token_id=-1)
 def test_self_check_passes(capsys):
     assert self_check.main([]) == 0
     rows = [line for line in capsys.readouterr().out.splitlines() if line.endswith(" ok")]
-    assert len(rows) == 3 + 6 * len(BACKENDS)
+    assert len(rows) == 4 + 8 * len(BACKENDS)
 
 
 def test_self_check_notices_a_wrong_result(monkeypatch, capsys):
     decode = pa.paged_decode
     monkeypatch.setattr(pa, "paged_decode", lambda *args, **kw: decode(*args, scale=0.2, **kw))
+    kda = pa.kda_prefill
+    monkeypatch.setattr(pa, "kda_prefill", lambda *args, **kw: kda(*args, scale=0.1, **kw))
     monkeypatch.setattr(backends, "mosaic_obstacle", lambda _: "it is switched off")
     assert self_check.main([]) == 1
-    assert "2 checks FAILED" in capsys.readouterr().out
+    assert "3 checks FAILED" in capsys.readouterr().out
 
 
 @pytest.fixture
@@ -77,12 +79,32 @@ def test_benchmark_with_no_gpu_says_so(tmp_path):
     assert results["rows"][0]["times"]["ours"]["us"] > 0
 
 
+def test_benchmark_updates_only_a_run_of_the_same_versions(tmp_path, capsys):
+    from bench import __main__ as bench
+    from bench import report
+
+    run = json.loads(report.CURRENT.read_text())
+    run |= {"device": jax.devices()[0].device_kind, "rows": run["rows"][:1]}
+    path = tmp_path / "run.json"
+    command = ["--only", "KDA decode 2,", "--update", "--out", str(path)]
+    path.write_text(json.dumps(run | {"versions": {"jax": "0.1"}}))
+    with pytest.raises(SystemExit):
+        bench.main(command)
+    assert f"cannot mix jax {jax.__version__} with 0.1" in capsys.readouterr().err
+    path.write_text(json.dumps(run | {"versions": {}}))
+    bench.main(command)
+    kept, new = json.loads(path.read_text())["rows"]
+    assert kept == run["rows"][0]
+    assert {"ours", "kv", "split in call", "pre-split"} <= set(new["times"])
+
+
 def test_benchmark_notices_a_wrong_result():
     from bench import timing
 
     want = np.ones((2, 64), np.float32)
     assert timing.fault([want], want) is None
     assert "wrong result" in timing.fault([want, want * np.float32([[1], [1.04]])], want)
+    assert "wrong result" in timing.fault([(want, want * np.nan)], (want, want))
 
 
 def fake_program(path, prints):

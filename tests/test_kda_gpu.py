@@ -1,0 +1,152 @@
+"""What only a GPU can show of KDA: huge pools, launches, repeatability and time."""
+
+import dataclasses
+import functools
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from bench import kda, timing
+from bench.__main__ import compile_case, run_case
+from tests.kda_cases import DRAFTS
+from tests.kda_problems import make_decode, make_prompts
+from tests.problems import BF16, FP32, assert_same_bits
+
+pytestmark = pytest.mark.gpu
+
+layouts = pytest.mark.parametrize("layout", ["vk", "kv"])
+
+
+def crowd(size, tokens=1, **keywords):
+    slots = np.random.default_rng(0).permutation(size * tokens).reshape(size, tokens)
+    keywords = {"heads": (4, 8), "dims": (128, 128)} | keywords
+    return make_decode(slots if tokens > 1 else slots[:, 0], num_slots=slots.size, **keywords)
+
+
+@layouts
+@pytest.mark.parametrize("packed", [True, False])
+@pytest.mark.parametrize(
+    "case",
+    [
+        {"slots": [3, -1], "extra_columns": 3, "state_dtype": BF16, "parameter_dtype": BF16},
+        DRAFTS | {"per_head": True, "lower_bound": -5.0, "scale": np.array(2, FP32)},
+    ],
+    ids=["one token", "drafts"],
+)
+def test_one_launch_and_no_temporary(case, packed, layout):
+    step, *args = make_decode(**case, layout=layout).call(None, packed=packed)
+    state, arrays = jax.device_put(args)
+    compiled = jax.jit(step, donate_argnums=0).lower(state, arrays).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 1024
+    taken, _ = timing.time_on_gpu(lambda x: compiled(*x), (state, arrays), 2**28, consumes=True)
+    assert [name.startswith("kda_decode") for name in taken.kernels] == [True]
+
+
+@layouts
+@pytest.mark.parametrize("tokens", [1, 4])
+def test_1000_repeats_give_equal_bits(layout, tokens):
+    problem = crowd(70, tokens, layout=layout)
+    problem.check("mosaic")
+    step, *args = problem.call("mosaic")
+    args = jax.device_put(args)
+
+    @jax.jit
+    def differs(args, want):
+        return sum((x != y).sum() for x, y in zip(step(*args), want, strict=True))
+
+    want = step(*args)
+    assert not any(jax.device_get([differs(args, want) for _ in range(1000)]))
+
+
+@layouts
+@pytest.mark.parametrize(
+    "options", [{}, {"dims": (256, 64), "per_head": True}, {"dims": (64, 256)}], ids=str
+)
+def test_bits_depend_on_neither_the_batch_nor_the_tokens_per_call(layout, options):
+    """The batches take each size of tile, and grids of changing size in one process."""
+    problem = crowd(40, 3, layout=layout, dtype=FP32, **options)
+    out, pool = problem.run("mosaic")
+    for size in (2, 12, 3, 40):
+        part = problem.take(slice(size), slots=problem.slots[:size, 0])
+        for t in range(3):
+            now, state = part.take(slice(None), slice(t, t + 1)).run("mosaic")
+            want = out[:size, t], pool[problem.slots[:size, t]]
+            assert_same_bits((now[:, 0], state[part.slots]), want)
+            part = part.replace(pool=state)
+
+
+@pytest.mark.parametrize(
+    ("path", "layout", "dtype"),
+    [
+        ("mosaic", "vk", FP32),
+        ("mosaic", "kv", BF16),
+        ("xla", "vk", BF16),
+        ("prefill", "kv", BF16),
+    ],
+)
+def test_slot_past_element_2_to_the_31(path, layout, dtype):
+    keywords = {"dims": (128, 128), "layout": layout, "state_dtype": dtype}
+    if path == "prefill":
+        problem, backend = make_prompts([70, 3], **keywords), None
+    else:
+        problem, backend = make_decode([7, 0], **keywords), path
+    step, state, arrays = problem.call(backend)
+    offset = 2**31 // state[0].size + 1
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def far(pool):
+        return step(pool, arrays | {"state_indices": problem.slots + offset})
+
+    out, pool = far(jnp.pad(state, ((offset, 0), (0, 0), (0, 0), (0, 0))))
+    problem.assert_solved(*problem.tidy((out, pool[offset:])))
+    assert not jax.jit(lambda pool: pool[:offset].any())(pool)
+
+
+def test_70000_requests():
+    few = make_decode([0, 1, -1, 3, 4], heads=(1, 1), num_slots=5)
+    out, pool = few.check("mosaic")
+    slots = np.where(np.tile(few.slots, 14000) < 0, -1, np.arange(70000))
+    many = few.take(np.arange(70000) % 5, slots=slots, pool=np.tile(few.pool, (14000, 1, 1, 1)))
+    assert_same_bits(many.run("mosaic"), tuple(np.tile(x, (14000, 1, 1, 1)) for x in (out, pool)))
+
+
+def test_prefill_of_8192_tokens_tracks_float64():
+    problem = make_prompts([8192, 100], heads=(1, 2), dims=(128, 128), dtype=FP32)
+    problem.gate.dt_bias[0] = -12  # One head forgets almost nothing.
+    problem.check(None)
+
+
+def microseconds(case, *names):
+    programs = compile_case(case, on_gpu=True, only=names)
+    times = run_case(case, programs, on_gpu=True)["times"]
+    return [times[name]["us"] for name in names]
+
+
+@pytest.mark.alone
+@pytest.mark.parametrize("size", [1, 8])
+def test_pool_64_times_larger_takes_the_same_time(size):
+    case = kda.Decode("KDA", "", (8, 16), 128, None, size)
+    [small], [large] = (microseconds(dataclasses.replace(case, pool=n), "ours") for n in (1, 64))
+    assert large < small + 0.5
+
+
+@pytest.mark.alone
+def test_prefill_is_10_times_faster_than_a_scan():
+    chunked, scan = microseconds(kda.LONG_PROMPT, "ours", "token scan")
+    assert scan > 10 * chunked
+
+
+@pytest.mark.alone
+def test_32_layers_compile_in_under_10_seconds():
+    step, *args = crowd(8).call("mosaic")
+
+    def layers(state, arrays):
+        return functools.reduce(lambda x, _: step(x[1], arrays), range(32), (None, state))
+
+    start = time.perf_counter()
+    jax.jit(layers).lower(*args).compile()
+    print(f"32 layers of KDA decode compiled in {(seconds := time.perf_counter() - start):.1f} s")
+    assert seconds < 10
