@@ -122,7 +122,7 @@ def check_state_indices(
     slots = _on_host("state_indices", state_indices, ("B",), ("B", "T"))
     _check_distinct("state_indices", slots, num_slots)
     with jax.ensure_compile_time_eval():
-        arguments.check_slots(slots.shape, slots, num_accepted)
+        arguments.check_indices(slots.shape, slots, num_accepted)
     if slots.ndim == 1:
         return
     accepted = np.ones(len(slots), int)

@@ -52,6 +52,8 @@ PREFILL = {
         "per_head": True,
         "l2norm": False,
         "scale": np.array(0.3, FP32),
+        "softplus_beta": 0.5,
+        "softplus_threshold": 0.25,
         "spare": 0,
     },
 }

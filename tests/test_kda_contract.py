@@ -14,7 +14,9 @@ def test_decode_matches_oracle(backend, name):
     make_decode(**DECODE[name]).check(backend, variant=jax.jit)
 
 
-@pytest.mark.parametrize("name", ["gated_deltanet", "speculation", *on_gpu("kimi_linear")])
+@pytest.mark.parametrize(
+    "name", ["unnormalised_float32", "padded_drafts_in_kv", *on_gpu("kimi_linear")]
+)
 def test_packed_and_split_give_the_same_bits(backend, name):
     problem = make_decode(**DECODE[name])
     assert_same_bits(problem.run(backend, packed=False), problem.run(backend))

@@ -63,7 +63,8 @@ def test_unit_vectors_change_one_cell(backend, layout):
 @pytest.mark.parametrize("layout", ["vk", "kv"])
 def test_2048_steps_track_float64(backend, how, layout):
     problem = make_decode([1], tokens=2048, num_slots=2, layout=layout, dtype=FP32)
-    problem.b[...], problem.gate.dt_bias[0] = 0.5, -12  # One head forgets almost nothing.
+    problem = problem.replace(b=np.full(problem.b.shape, 0.5, BF16))
+    problem.gate.dt_bias[0] = -12  # One head forgets almost nothing.
     step, state, arrays = problem.call(backend)
     if how == "one call":
         return problem.assert_solved(*problem.tidy(step(state, arrays)))

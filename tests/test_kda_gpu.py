@@ -1,6 +1,5 @@
 """What only a GPU can show of KDA: huge pools, launches, repeatability and time."""
 
-import dataclasses
 import functools
 import time
 
@@ -120,22 +119,24 @@ def test_prefill_of_8192_tokens_tracks_float64():
 
 
 def microseconds(case, *names):
+    """Returns the contenders' times in kernels, and by the wall clock."""
     programs = compile_case(case, on_gpu=True, only=names)
-    times = run_case(case, programs, on_gpu=True)["times"]
-    return [times[name]["us"] for name in names]
+    rows = (run_case(case, programs, on_gpu=in_kernels) for in_kernels in (True, False))
+    return [[row["times"][name]["us"] for name in names] for row in rows]
 
 
 @pytest.mark.alone
 @pytest.mark.parametrize("size", [1, 8])
 def test_pool_64_times_larger_takes_the_same_time(size):
-    case = kda.Decode("KDA", "", (8, 16), 128, None, size)
-    [small], [large] = (microseconds(dataclasses.replace(case, pool=n), "ours") for n in (1, 64))
+    cases = (kda.Decode("KDA", "", (8, 16), 128, None, size, pool=n) for n in (1, 64))
+    small, large = (microseconds(case, "ours")[0][0] for case in cases)
     assert large < small + 0.5
 
 
 @pytest.mark.alone
 def test_prefill_is_10_times_faster_than_a_scan():
-    chunked, scan = microseconds(kda.LONG_PROMPT, "ours", "token scan")
+    (chunked, scan), wall = microseconds(kda.LONG_PROMPT, "ours", "token scan")
+    print(f"KDA prefill and a scan took {chunked} and {scan} us; by the wall clock, {wall}")
     assert scan > 10 * chunked
 
 

@@ -166,4 +166,6 @@ def test_prefill_takes_under_2_gib(shape):
         x, x, x, x, spec(tokens, 32), pool, *indices, A_log=spec(32), dt_bias=spec(32, 128)
     )
     untuned = {"xla_gpu_autotune_level": 0} if ON_HOPPER else None
-    assert lowered.compile(untuned).memory_analysis().temp_size_in_bytes < 2 * 2**30
+    used = lowered.compile(untuned).memory_analysis().temp_size_in_bytes
+    print(f"{tokens} tokens in {size} requests take {used / 2**20:.0f} MiB")
+    assert used < 2 * 2**30

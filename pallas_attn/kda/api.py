@@ -7,7 +7,7 @@ from jax.typing import ArrayLike
 from pallas_attn import backends, boundary, checks
 from pallas_attn.backends import Backend
 from pallas_attn.kda import arguments, chunked, xla
-from pallas_attn.kda.arguments import StateLayout
+from pallas_attn.kda.arguments import Keywords, StateLayout
 from pallas_attn.kda.call import Heads, Operands, Options
 
 
@@ -77,21 +77,11 @@ def kda_packed_decode(
     """
     pool = arguments.check_pool(state, state_layout)
     projections = arguments.check_packed(pool, mixed_qkv, num_k_heads)
-    options, operands = arguments.check_call(
-        pool,
-        projections,
-        a,
-        b,
-        arguments.check_slots(projections.leading, state_indices, num_accepted),
-        A_log=A_log,
-        dt_bias=dt_bias,
-        scale=scale,
-        l2norm=l2norm,
-        lower_bound=lower_bound,
-        softplus_beta=softplus_beta,
-        softplus_threshold=softplus_threshold,
-        layer=layer,
+    indices = arguments.check_indices(projections.leading, state_indices, num_accepted)
+    keywords = Keywords(
+        A_log, dt_bias, scale, l2norm, lower_bound, softplus_beta, softplus_threshold, layer
     )
+    options, operands = arguments.check_call(pool, projections, a, b, indices, keywords)
     chosen = backends.choose("kda_packed_decode", backend, options.target, _unfit(options.heads))
     return _decode(chosen, options, operands, pool.state)
 
@@ -138,21 +128,11 @@ def kda_decode(
     """
     pool = arguments.check_pool(state, state_layout)
     projections = arguments.check_split(pool, q, k, v, ("B",), ("B", "T"))
-    options, operands = arguments.check_call(
-        pool,
-        projections,
-        a,
-        b,
-        arguments.check_slots(projections.leading, state_indices, num_accepted),
-        A_log=A_log,
-        dt_bias=dt_bias,
-        scale=scale,
-        l2norm=l2norm,
-        lower_bound=lower_bound,
-        softplus_beta=softplus_beta,
-        softplus_threshold=softplus_threshold,
-        layer=layer,
+    indices = arguments.check_indices(projections.leading, state_indices, num_accepted)
+    keywords = Keywords(
+        A_log, dt_bias, scale, l2norm, lower_bound, softplus_beta, softplus_threshold, layer
     )
+    options, operands = arguments.check_call(pool, projections, a, b, indices, keywords)
     chosen = backends.choose("kda_decode", backend, options.target, _unfit(options.heads))
     return _decode(chosen, options, operands, pool.state)
 
@@ -193,7 +173,7 @@ def kda_prefill(
       state_indices: `[B]`. Each request starts from its slot and leaves its last state there.
       cu_lens: `[B + 1]`, from 0. Request r has tokens `cu_lens[r]` up to `cu_lens[r + 1]`.
       fresh: `[B]` booleans. A fresh request starts from zeros, whatever its slot holds.
-      backend: "xla" or None. There is no kernel yet.
+      backend: "xla" or None: prefill has no kernel.
 
     The other arguments are those of `kda_packed_decode`.
 
@@ -214,23 +194,13 @@ def kda_prefill(
     checks.shape("state_indices", slots, ("B",))
     offsets = checks.integers("cu_lens", cu_lens)
     checks.shape("cu_lens", offsets, (len(slots) + 1,), why="one more than state_indices")
+    indices = slots[:, None], None
     fresh = jnp.zeros(len(slots), bool) if fresh is None else checks.flags("fresh", fresh)
     checks.shape("fresh", fresh, slots.shape, why="one for each of state_indices")
-    options, operands = arguments.check_call(
-        pool,
-        projections,
-        a,
-        b,
-        (slots[:, None], None),
-        A_log=A_log,
-        dt_bias=dt_bias,
-        scale=scale,
-        l2norm=l2norm,
-        lower_bound=lower_bound,
-        softplus_beta=softplus_beta,
-        softplus_threshold=softplus_threshold,
-        layer=layer,
+    keywords = Keywords(
+        A_log, dt_bias, scale, l2norm, lower_bound, softplus_beta, softplus_threshold, layer
     )
+    options, operands = arguments.check_call(pool, projections, a, b, indices, keywords)
     if backend is not None:  # With no kernel to fall back from, there is nothing to warn of.
         backends.choose("kda_prefill", backend, options.target, "it has no KDA prefill kernel")
     return boundary.call(chunked.prefill, options, operands, pool.state, offsets, fresh)

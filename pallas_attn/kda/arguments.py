@@ -1,7 +1,7 @@
 """Checks on the arguments of the KDA functions, and the head counts that their shapes imply."""
 
 import functools
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +12,19 @@ from pallas_attn.kda.call import Heads, Operands, Options
 from pallas_attn.kda.rule import Activations, Parameters, Raw
 
 StateLayout = Literal["vk", "kv"]
+
+
+class Keywords(NamedTuple):
+    """The keywords that every KDA function takes, unchecked."""
+
+    A_log: ArrayLike
+    dt_bias: ArrayLike
+    scale: ArrayLike | None
+    l2norm: bool
+    lower_bound: float | None
+    softplus_beta: float
+    softplus_threshold: float
+    layer: ArrayLike | None
 
 
 class Pool(NamedTuple):
@@ -107,7 +120,7 @@ def _check_group(name: str, num_k_heads: int, pool: Pool) -> None:
         )
 
 
-def check_slots(
+def check_indices(
     leading: tuple[int, ...], state_indices: ArrayLike, num_accepted: ArrayLike | None
 ) -> tuple[jax.Array, jax.Array | None]:
     """Returns decode's `state_indices`, always with two axes, and `num_accepted`."""
@@ -131,46 +144,39 @@ def check_call(
     projections: Projections,
     a: ArrayLike,
     b: ArrayLike,
-    slots: tuple[jax.Array, jax.Array | None],
-    *,
-    A_log: ArrayLike,
-    dt_bias: ArrayLike,
-    scale: ArrayLike | None,
-    l2norm: bool,
-    lower_bound: float | None,
-    softplus_beta: float,
-    softplus_threshold: float,
-    layer: ArrayLike | None,
+    indices: tuple[jax.Array, jax.Array | None],
+    keywords: Keywords,
 ) -> tuple[Options, Operands]:
     """Checks the gates and the shared keywords, and sorts a call into static parts and arrays."""
     per_head = (*projections.leading, pool.num_v_heads)
     a, b = checks.floats("a", a), checks.floats("b", b)
     checks.shape("a", a, (*per_head, pool.k_dim), per_head, why=pool.sizes)
     checks.shape("b", b, per_head, why="one for each token and value head")
-    a_log, dt_bias = checks.parameter("A_log", A_log), checks.parameter("dt_bias", dt_bias)
+    a_log = checks.parameter("A_log", keywords.A_log)
+    dt_bias = checks.parameter("dt_bias", keywords.dt_bias)
     checks.shape("A_log", a_log, per_head[-1:], why="one for each value head")
     checks.shape("dt_bias", dt_bias, a.shape[len(projections.leading) :], why="one token of a")
 
-    static_scale, traced_scale = checks.scale(scale, pool.k_dim**-0.5)
+    static_scale, traced_scale = checks.scale(keywords.scale, pool.k_dim**-0.5)
     positive = functools.partial(checks.number, positive=True, optional=False)
     activations = Activations(
         scale=static_scale,
-        l2norm=checks.switch("l2norm", l2norm),
-        lower_bound=_check_bound(lower_bound),
-        softplus_beta=positive("softplus_beta", softplus_beta),
-        softplus_threshold=positive("softplus_threshold", softplus_threshold),
+        l2norm=checks.switch("l2norm", keywords.l2norm),
+        lower_bound=_check_bound(keywords.lower_bound),
+        softplus_beta=positive("softplus_beta", keywords.softplus_beta),
+        softplus_threshold=positive("softplus_threshold", keywords.softplus_threshold),
     )
     k_axis, target = pool.layout.index("k"), backends.current_target()
     num_layers = len(pool.state) if pool.state.ndim == 5 else None
-    index = checks.layer(layer, num_layers, "state", "stack the layers' pools")
+    layer = checks.layer(keywords.layer, num_layers, "state", "stack the layers' pools")
     tokens, parameters = Raw(*projections.rows, a, b), Parameters(a_log, dt_bias, traced_scale)
     return (
         Options(projections.heads, activations, k_axis, projections.packed, target),
-        Operands(tokens, parameters, *slots, index),
+        Operands(tokens, parameters, *indices, layer),
     )
 
 
-def _check_bound(lower_bound: Any) -> float | None:
+def _check_bound(lower_bound: float | None) -> float | None:
     if lower_bound is None:
         return None
     if (bound := checks.number("lower_bound", lower_bound)) >= 0:

@@ -8,7 +8,6 @@ there is no difference of large logarithms to cancel. Joining `inverse` is block
 substitution, which stays accurate when keys repeat.
 """
 
-import functools
 from typing import NamedTuple
 
 import jax
@@ -29,7 +28,7 @@ class Span(NamedTuple):
     k_out: jax.Array  # [n, K]: each key, times the decays after its token.
     decay: jax.Array  # [1, K]: the product of all decays. Its last axis is 1 if a head has one.
     scores: jax.Array  # [n, n]: each query times each key up to its own, with the decays between.
-    inverse: jax.Array  # [n, n]: of 1 / beta plus the same for each key and those before it.
+    inverse: jax.Array  # [n, n]: the inverse of diag(1 / beta) plus such scores of earlier keys.
 
 
 def matmul(a: jax.Array, b: jax.Array) -> jax.Array:
@@ -43,10 +42,15 @@ def summarise(tokens: Token) -> Span:
     """Returns the spans of `[runs, n, ...]` tokens, where n is a power of two."""
     runs, n = tokens.beta.shape
     q, k, _, decay, beta = (x.reshape(runs * n, 1, -1) for x in tokens)
-    spans = Span(q * decay, k * decay, k, decay, matmul(q, k.mT), beta)
+    spans = Span(q * decay, k * decay, k, decay, _pair_up(q, k), beta)
     while len(spans.decay) > runs:
         spans = _join(spans)
     return spans
+
+
+def _pair_up(rows: jax.Array, keys: jax.Array) -> jax.Array:
+    # Without the barrier, XLA fuses these long sums into loops over their few results.
+    return lax.optimization_barrier(matmul(rows, keys.mT))
 
 
 def _join(spans: Span) -> Span:
@@ -61,9 +65,9 @@ def _join(spans: Span) -> Span:
     def triangle(first: jax.Array, across: jax.Array, second: jax.Array) -> jax.Array:
         return jnp.block([[first, jnp.zeros_like(first)], [across, second]])
 
-    across = matmul(jnp.concatenate([late.q_in, late.k_in], axis=1), early.k_out.mT)
+    across = _pair_up(jnp.concatenate([late.q_in, late.k_in], axis=1), early.k_out)
     scores, overlaps = jnp.split(across, 2, axis=1)
-    inverse = -functools.reduce(matmul, [late.inverse, overlaps, early.inverse])
+    inverse = -matmul(matmul(late.inverse, overlaps), early.inverse)
     return Span(
         q_in=decayed(pairs.q_in, 1, early.decay),
         k_in=decayed(pairs.k_in, 1, early.decay),
