@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 from bench import kda, timing
-from bench.__main__ import compile_case, run_case
 from tests.kda_cases import DRAFTS
 from tests.kda_problems import make_decode, make_prompts
 from tests.problems import BF16, FP32, assert_same_bits
@@ -118,26 +117,37 @@ def test_prefill_of_8192_tokens_tracks_float64():
     problem.check(None)
 
 
-def microseconds(case, *names):
-    """Returns the contenders' times in kernels, and by the wall clock."""
-    programs = compile_case(case, on_gpu=True, only=names)
-    rows = (run_case(case, programs, on_gpu=in_kernels) for in_kernels in (True, False))
-    return [[row["times"][name]["us"] for name in names] for row in rows]
-
-
 @pytest.mark.alone
-@pytest.mark.parametrize("size", [1, 8])
+@pytest.mark.parametrize("size", [1, 8, 64])
 def test_pool_64_times_larger_takes_the_same_time(size):
-    cases = (kda.Decode("KDA", "", (8, 16), 128, None, size, pool=n) for n in (1, 64))
-    small, large = (microseconds(case, "ours")[0][0] for case in cases)
+    """The requests and their slots are the same. The benchmark scatters them over such a pool."""
+    step, state, arrays = crowd(size, heads=(8, 16)).call("mosaic")
+    step, arrays = jax.jit(step, donate_argnums=0), jax.device_put(arrays)
+
+    def microseconds(times):
+        pools = [jnp.tile(state, (times, 1, 1, 1))]
+
+        def run(_):
+            out, pools[0] = step(pools[0], arrays)
+            return out
+
+        return timing.time_on_gpu(run, None, live_bytes=2**30)[0].us
+
+    small, large = microseconds(1), microseconds(64)
+    print(f"{size} requests took {small} us, and {large} us in a pool 64 times larger")
     assert large < small + 0.5
 
 
 @pytest.mark.alone
 def test_prefill_is_10_times_faster_than_a_scan():
-    (chunked, scan), wall = microseconds(kda.LONG_PROMPT, "ours", "token scan")
-    print(f"KDA prefill and a scan took {chunked} and {scan} us; by the wall clock, {wall}")
-    assert scan > 10 * chunked
+    from bench.__main__ import compile_case, run_case
+
+    programs = compile_case(kda.LONG_PROMPT, on_gpu=True, only=("ours", "token scan"))
+    for clock, in_kernels in {"in kernels": True, "by the wall clock": False}.items():
+        times = run_case(kda.LONG_PROMPT, programs, on_gpu=in_kernels)["times"]
+        chunked, scan = times["ours"]["us"], times["token scan"]["us"]
+        print(f"KDA prefill took {chunked} us and a scan {scan} us, {clock}")
+        assert scan > 10 * chunked or not in_kernels  # The wall clock depends on the host.
 
 
 @pytest.mark.alone
