@@ -6,7 +6,7 @@ import pytest
 from tests.kda_cases import DECODE, GPU_DECODE, GPU_PREFILL, PREFILL
 from tests.kda_problems import make_decode, make_prompts
 from tests.machine import on_gpu
-from tests.problems import assert_same_bits
+from tests.problems import FP16, FP32, assert_same_bits
 
 
 @pytest.mark.parametrize("name", DECODE)
@@ -32,6 +32,11 @@ def test_drawn_decode_matches_oracle_packed_and_split(name):
 @pytest.mark.parametrize("name", [*PREFILL, *on_gpu(*GPU_PREFILL)])
 def test_prefill_matches_oracle(name):
     make_prompts(**(PREFILL | GPU_PREFILL)[name]).check(None, variant=jax.jit)
+
+
+def test_output_takes_the_dtype_of_v(backend):
+    problem = make_decode([3], heads=(1, 1))
+    problem.replace(q=problem.q.astype(FP32), k=problem.k.astype(FP16)).check(backend, packed=False)
 
 
 def test_xla_serves_what_mosaic_refuses_by_name():
