@@ -17,9 +17,11 @@ def test_decode_matches_oracle(backend, name):
 @pytest.mark.parametrize(
     "name", ["unnormalised_float32", "padded_drafts_in_kv", *on_gpu("kimi_linear")]
 )
-def test_packed_and_split_give_the_same_bits(backend, name):
+def test_split_matches_oracle_and_in_the_kernel_has_the_bits_of_packed(backend, name):
     problem = make_decode(**DECODE[name])
-    assert_same_bits(problem.run(backend, packed=False), problem.run(backend))
+    split = problem.check(backend, packed=False)
+    if backend == "mosaic":  # On a GPU, XLA fuses the two forms differently.
+        assert_same_bits(split, problem.run(backend))
 
 
 @pytest.mark.gpu

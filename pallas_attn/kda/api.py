@@ -107,7 +107,7 @@ def kda_decode(
     layer: ArrayLike | None = None,
     backend: Backend | None = None,
 ) -> tuple[jax.Array, jax.Array]:
-    """`kda_packed_decode` on separate q, k and v. It gives the same bits.
+    """`kda_packed_decode` on separate q, k and v. In the kernel it gives the same bits.
 
     Args:
       q: `[B, H, K]`, or `[B, T, H, K]` for T tokens per request.

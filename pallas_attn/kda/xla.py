@@ -1,6 +1,5 @@
 """KDA decode in plain JAX, and the array forms of the rule that prefill shares."""
 
-import dataclasses
 import functools
 
 import jax
@@ -52,11 +51,6 @@ def write(
 
 def decode(options: Options, operands: Operands, pool: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns the output `[B, T, HV, V]` and the pool."""
-    dtype = operands.tokens.v.dtype
-    if not options.packed:  # XLA would fuse the two forms differently, and so round differently.
-        rows = lax.optimization_barrier(jnp.concatenate(operands.tokens[:3], axis=2))
-        operands = operands._replace(tokens=operands.tokens._replace(q=rows, k=rows, v=rows))
-        options = dataclasses.replace(options, packed=True)
     start, keeps_each = find_starts(operands, pool), operands.keeps_each
     recurrence = Recurrence(options.k_axis)
     update, output = (jax.vmap(jax.vmap(f)) for f in (recurrence.update, recurrence.output))
@@ -72,7 +66,7 @@ def decode(options: Options, operands: Operands, pool: jax.Array) -> tuple[jax.A
         if keeps_each:
             pool = write(pool, start.layer, jnp.where(start.runs, slots, -1), new)
             new = jnp.where(live[:, None, None, None], new, states)
-        return (new, pool), jnp.where(live[:, None, None], out, 0).astype(dtype)
+        return (new, pool), jnp.where(live[:, None, None], out, 0).astype(raw.v.dtype)
 
     first = jnp.where(start.runs, start.slot, -1)
     slots = jnp.broadcast_to(operands.slots, operands.tokens.b.shape[:2])
