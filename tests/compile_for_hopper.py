@@ -2,9 +2,8 @@
 WGMMA, an in-place kernel that XLA has fused, or a launch too many:
 `python -m tests.compile_for_hopper`.
 
-It needs jax-cuda13-plugin and jax-cuda13-pjrt at JAX's version, nvidia-cuda-nvcc and
-nvidia-cuda-nvdisasm. It is not a pytest module because JAX reads the dump folder from the
-environment when it is imported.
+It needs jax-cuda13-plugin and jax-cuda13-pjrt at JAX's version, and nvidia-cuda-nvcc. It is not a
+pytest module because it sets up JAX's environment before importing it.
 """
 
 import collections
@@ -15,8 +14,7 @@ import re
 import sys
 import tempfile
 
-DUMPS = tempfile.TemporaryDirectory()
-os.environ.update(JAX_PLATFORMS="cpu", MOSAIC_GPU_DUMP_TO=DUMPS.name)
+os.environ.update(JAX_PLATFORMS="cpu", MOSAIC_GPU_DUMP_PTXAS="1")
 
 import jax
 import jax.numpy as jnp
@@ -117,6 +115,21 @@ SINGLE_LAUNCHES = {
 }
 
 
+def compile_with_log(lowered):
+    """Returns the HLO, and the ptxas log that native code prints. A dump folder is far slower."""
+    sys.stdout.flush()
+    stdout = os.dup(1)
+    with tempfile.TemporaryFile("w+") as log:
+        os.dup2(log.fileno(), 1)
+        try:
+            hlo = lowered.compile().as_text()
+        finally:
+            os.dup2(stdout, 1)
+            os.close(stdout)
+        log.seek(0)
+        return hlo, log.read()
+
+
 def faults_in(log):
     """Returns the lines of a ptxas log that report lost performance."""
     return re.findall(r".*(?:\b[1-9]\d* bytes spill|Potential Performance Loss).*", log)
@@ -148,11 +161,7 @@ def main():
         donated = 0 if name in SINGLE_LAUNCHES else None
         args = jax.tree.map(lambda x: spec(x.shape, x.dtype, sharding=on_gpu), args)
         with backends.tracing_for(H100):
-            hlo = jax.jit(function, donate_argnums=donated).lower(*args).compile().as_text()
-        log = ""
-        for path in sorted(pathlib.Path(DUMPS.name).iterdir()):
-            log += path.read_text() if path.suffix == ".ptxas" else ""
-            path.unlink()
+            hlo, log = compile_with_log(jax.jit(function, donate_argnums=donated).lower(*args))
         registers = re.findall(r"Used (\d+) registers", log)
         faults = faults_in(log) if registers else ["ptxas left no log"]
         faults += fused_in_place_kernels(hlo)
