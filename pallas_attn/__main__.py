@@ -109,7 +109,8 @@ def _kda_checks() -> Iterator[Check]:
     def check(name: str, function: Any, *args: Any, tokens: int, has_kernel: bool) -> Check:
         """Compares the outputs of so many tokens, followed by the state that they leave."""
         want = np.append([out for out, _ in outs[:tokens]], outs[tokens - 1][1])
-        run = functools.partial(function, A_log=np.zeros(heads), dt_bias=bias)
+        # With no scale, outputs are as large as the state, and so are held to the same limit.
+        run = functools.partial(function, A_log=np.zeros(heads), dt_bias=bias, scale=1.0)
         return Check(
             name, run, args, want, _BF16_LIMIT, has_kernel, lambda r: np.append(r[0], r[1][1])
         )
@@ -131,7 +132,7 @@ def _delta_rule(state: np.ndarray, *token: np.ndarray) -> tuple[np.ndarray, np.n
     state = state / (1 + np.exp(gate))[:, None]
     correction = (v - np.einsum("hvk,hk->hv", state, k)) / (1 + np.exp(-b))[:, None]
     state = state + correction[:, :, None] * k[:, None]
-    return np.einsum("hvk,hk->hv", state, q) / _HEAD_DIM**0.5, state
+    return np.einsum("hvk,hk->hv", state, q), state
 
 
 def _attend(q: np.ndarray, k: np.ndarray, v: np.ndarray) -> np.ndarray:

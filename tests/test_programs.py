@@ -29,7 +29,7 @@ def test_self_check_notices_a_wrong_result(monkeypatch, capsys):
     decode = pa.paged_decode
     monkeypatch.setattr(pa, "paged_decode", lambda *args, **kw: decode(*args, scale=0.2, **kw))
     kda = pa.kda_prefill
-    monkeypatch.setattr(pa, "kda_prefill", lambda *args, **kw: kda(*args, scale=0.1, **kw))
+    monkeypatch.setattr(pa, "kda_prefill", lambda *args, **kw: kda(*args, **kw | {"scale": 1.03}))
     monkeypatch.setattr(backends, "mosaic_obstacle", lambda _: "it is switched off")
     assert self_check.main([]) == 1
     assert "3 checks FAILED" in capsys.readouterr().out
