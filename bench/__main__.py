@@ -1,4 +1,4 @@
-"""Times prefill, paged decode and KDA beside cuDNN, FLA, plain XLA and a floor."""
+"""Times prefill, paged and sparse decode and KDA beside cuDNN, FLA, plain XLA and a floor."""
 
 import argparse
 import concurrent.futures
@@ -22,7 +22,7 @@ except ImportError as error:
     raise SystemExit(f'{error}. Run pip install ".[bench]".') from None
 
 import pallas_attn as pa
-from bench import decode, kda, prefill, timing
+from bench import decode, kda, prefill, sparse, timing
 from bench.case import Case, Contender
 
 _UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0}  # For programs that are not timed.
@@ -130,7 +130,8 @@ def versions() -> dict[str, str]:
     found = {"pallas_attn": pa.__version__, "python": platform.python_version()}
     for package in importlib.metadata.distributions():
         if re.fullmatch(
-            r"jax|jaxlib|fla.core|triton|nvidia.(cudnn|cuda.runtime)(.cu\d+)?", package.name
+            r"jax|jaxlib|jax.triton|fla.core|triton|nvidia.(cudnn|cuda.runtime)(.cu\d+)?",
+            package.name,
         ):
             found[package.name] = package.version
     return dict(sorted(found.items()))
@@ -154,7 +155,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     on_gpu = device.platform == "gpu"
     if not on_gpu:
         print("No GPU: running small cases on the XLA back end. These times say nothing of a GPU.")
-    families: Any = prefill, decode, kda
+    families: Any = prefill, decode, sparse, kda
     every = [case for x in families for case in (x.CASES if on_gpu else x.SMALL_CASES)]
     if not (cases := [case for case in every if any(x in case.label for x in args.only)]):
         labels = "".join(f"\n  {case.label}" for case in every)

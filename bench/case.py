@@ -2,8 +2,9 @@
 
 import abc
 import dataclasses
-from collections.abc import Callable
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,11 @@ import numpy as np
 
 import pallas_attn as pa
 from bench.timing import REPEATS
+from pallas_attn import backends
+from pallas_attn.backends import Backend
+from pallas_attn.layouts import CacheSpec, Layout
+
+_XLA_REPEATS = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,6 +41,7 @@ class Case(abc.ABC):
       recorded: The fastest accurate peer and its microseconds, from a separate run on an H100
         80GB HBM3 with its splits tuned for the case. docs/performance.md gives the versions.
       target: The time that this project aims for on that card.
+      vectorized: The form of V, if the cache is in the "vectorized" layout and not "NHD".
     """
 
     workload: str
@@ -45,6 +52,7 @@ class Case(abc.ABC):
     _: dataclasses.KW_ONLY
     recorded: tuple[str, float] | None = None
     target: float | None = None
+    vectorized: Literal["plain V", "transposed V"] | None = None
 
     @property
     def label(self) -> str:
@@ -74,6 +82,64 @@ class Case(abc.ABC):
     @abc.abstractmethod
     def contenders(self, *, on_gpu: bool) -> dict[str, Contender | str]:
         """Returns each column's contender, or the reason why it cannot run this case."""
+
+
+AnyCase = TypeVar("AnyCase", bound=Case)
+
+
+def forced(make: Callable[[Backend], Contender], *names: Backend) -> dict[str, Contender | str]:
+    """Returns a column for each named back end. XLA is slow, and so is timed only a few times."""
+    found: dict[str, Contender | str] = {}
+    for name in names:
+        if name == "xla":
+            found["backend=xla"] = dataclasses.replace(make(name), repeats=_XLA_REPEATS)
+        else:
+            obstacle = backends.obstacle(name, backends.current_target())
+            found[f"backend={name}"] = f"is left out: {obstacle}" if obstacle else make(name)
+    return found
+
+
+def plain_read(num_bytes: int) -> Contender:
+    """Returns the floor of a case that must read so many bytes."""
+    shape = (max(num_bytes // 4096, 1), 1024)
+    return Contender(
+        _read, lambda _: jax.random.bits(jax.random.key(0, impl="rbg"), shape), is_floor=True
+    )
+
+
+def _read(words: jax.Array) -> jax.Array:
+    return words.max(axis=1)
+
+
+def token_bytes(case: Case, dtype: Any, *, fp8: bool) -> int:
+    """Returns the bytes of one token in `random_cache`."""
+    per_head = case.head_dim + 4 if fp8 else case.head_dim * jnp.dtype(dtype).itemsize
+    return 2 * case.heads[1] * per_head
+
+
+def random_cache(
+    case: Case, num_pages: int, dtype: Any, *, fp8: bool = False, page_size: int | None = None
+) -> pa.PagedKVCache:
+    """Returns a cache of `dtype`, or else of FP8 with per-token scales."""
+    dtype = jnp.dtype(jnp.float8_e4m3fn if fp8 else dtype)
+    sizes = num_pages, page_size or case.page_size or 1, case.heads[1], *[case.head_dim] * 2
+    layout: Layout = "vectorized" if case.vectorized else "NHD"
+    spec = CacheSpec(layout, dtype, None, *sizes, transposed_v=case.vectorized == "transposed V")
+    k, v = normal(1, spec.pool_shape("k"), dtype), normal(2, spec.pool_shape("v"), dtype)
+    scales = [
+        jax.random.uniform(key, spec.scale_shapes()[-1], jnp.float32, 0.5, 1.5)
+        for key in (jax.random.split(jax.random.key(3, impl="rbg")) if fp8 else ())
+    ]
+    return pa.PagedKVCache(k, v, *scales, layout=layout)
+
+
+def vectorized(cases: Iterable[AnyCase], workload: str) -> list[AnyCase]:
+    """Returns the same cases in the "vectorized" layout, with each form of V and no peers."""
+    unraced: dict[str, Any] = {"workload": workload, "recorded": None, "target": None}
+    return [
+        dataclasses.replace(case, name=f"{case.name}, {form}", vectorized=form, **unraced)
+        for case, form in itertools.product(cases, ("plain V", "transposed V"))
+    ]
 
 
 def shuffled_table(pages: np.ndarray, width: int = 0) -> jax.Array:

@@ -10,7 +10,20 @@ import jax.numpy as jnp
 import numpy as np
 
 import pallas_attn as pa
-from bench.case import Case, Contender, cudnn_dense, gather, normal, shuffled_table
+from bench.case import (
+    Case,
+    Contender,
+    cudnn_dense,
+    forced,
+    gather,
+    normal,
+    plain_read,
+    random_cache,
+    shuffled_table,
+    token_bytes,
+    vectorized,
+)
+from pallas_attn.backends import Backend
 
 _MAX_GATHER_BYTES = 4 * 2**30
 
@@ -48,21 +61,15 @@ class Decode(Case):
     @property
     def live_bytes(self) -> int:
         """The bytes of keys, values and scales that attention must read."""
-        per_head = self.head_dim + 4 if self.fp8 else self.head_dim * jnp.dtype(self.dtype).itemsize
-        return 2 * int(self.lens.sum()) * self.heads[1] * per_head
+        return int(self.lens.sum()) * token_bytes(self, self.dtype, fp8=self.fp8)
 
     def inputs(self) -> Inputs:
         """The pool holds the live pages and no others."""
         pages = -(-self.lens // self.page_size)
-        shape = (int(pages.sum()), self.page_size, self.heads[1], self.head_dim)
-        pools = [normal(i, shape, jnp.float8_e4m3fn if self.fp8 else self.dtype) for i in (1, 2)]
-        scales = [
-            jax.random.uniform(key, (shape[0], shape[2], shape[1]), jnp.float32, 0.5, 1.5)
-            for key in (jax.random.split(jax.random.key(3, impl="rbg")) if self.fp8 else ())
-        ]
+        cache = random_cache(self, int(pages.sum()), self.dtype, fp8=self.fp8)
         q = normal(0, (len(pages), self.q_len, self.heads[0], self.head_dim), self.dtype)
         table = shuffled_table(pages, self.table_tokens // self.page_size)
-        return Inputs(q, pa.PagedKVCache(*pools, *scales), table, jnp.asarray(self.lens))
+        return Inputs(q, cache, table, jnp.asarray(self.lens))
 
     def reference(self) -> Callable[[Inputs], jax.Array]:
         """The XLA back end."""
@@ -70,26 +77,28 @@ class Decode(Case):
 
     def contenders(self, *, on_gpu: bool) -> dict[str, Contender | str]:
         """Ours in several forms, the peers, and a plain read."""
-        found: dict[str, Contender | str] = {
-            "ours": Contender(_ours),
-            "planned": Contender(_planned),
-        }
+        found: dict[str, Contender | str] = {"ours": Contender(_ours)}
+        beyond_mosaic = self.vectorized or self.dtype == jnp.float32
+        if not beyond_mosaic:
+            found["planned"] = Contender(_planned)
         if self.workload in ("uneven", "depth"):
             for n in (1, 8):
                 found[f"num_splits={n}"] = Contender(functools.partial(_ours, num_splits=n))
+        if on_gpu:
+            names: tuple[Backend, ...] = ("xla",) if beyond_mosaic else ("triton", "xla")
+            found |= forced(lambda name: Contender(functools.partial(_ours, backend=name)), *names)
         if self.table_tokens:
             return found
+        if beyond_mosaic:
+            return found | {"read": plain_read(self.live_bytes)}
 
-        if on_gpu and self.live_bytes <= _MAX_GATHER_BYTES:
-            found["backend=xla"] = Contender(functools.partial(_ours, backend="xla"))
         no_cudnn = "needs a GPU" if not on_gpu else "takes no FP8 cache" if self.fp8 else None
         found["cuDNN paged"] = no_cudnn or Contender(_cudnn_paged, _with_q_lens, is_peer=True)
         found["cuDNN dense"] = no_cudnn or Contender(cudnn_dense, _gather, is_peer=True)
         padded = 4 * len(self.lens) * int(self.lens.max()) * self.heads[1] * self.head_dim
         too_large = f"would gather {padded / 2**30:.0f} GiB" if padded > _MAX_GATHER_BYTES else None
         found["XLA gather"] = too_large or Contender(_xla_gather, is_peer=True)
-        found["read"] = Contender(_read, functools.partial(_words, self.live_bytes), is_floor=True)
-        return found
+        return found | {"read": plain_read(self.live_bytes)}
 
 
 def _in_float32(inputs: Inputs) -> jax.Array:
@@ -137,14 +146,6 @@ def _cudnn_paged(prepared: tuple[Inputs, jax.Array]) -> Any:
     )
 
 
-def _words(num_bytes: int, _: Inputs) -> jax.Array:
-    return jax.random.bits(jax.random.key(0, impl="rbg"), (max(num_bytes // 4096, 1), 1024))
-
-
-def _read(words: jax.Array) -> jax.Array:
-    return words.max(axis=1)
-
-
 def _decode(n: int, size: int, recorded: tuple[str, float], target: float) -> list[Decode]:
     case = Decode("decode", f"{n} x {size}", (32, 8), 128, 16, ((n, size),))
     raced = dataclasses.replace(case, recorded=recorded, target=target)
@@ -179,16 +180,20 @@ def _other(heads: tuple[int, int], head_dim: int, page_size: int, *, fp8: bool =
     return Decode("other shapes", name, heads, head_dim, page_size, ((48, 4096),), fp8=fp8)
 
 
+_UNEVEN = [
+    _uneven((1, 200003), (7, 257), flashinfer=57.4, target=36),
+    _uneven((1, 200003), (199, 257), flashinfer=82.3, target=50),
+    _uneven((8, 257), flashinfer=11.6, target=9.0),
+    _uneven((200, 200000), flashinfer=7236, target=3900),
+]
+
 CASES = [
     *_decode(1, 1024, ("cuDNN", 8.2), 7.0),
     *_decode(1, 32768, ("FlashInfer", 53.0), 50),
     *_decode(16, 4096, ("cuDNN", 92.2), 92),
     *_decode(64, 4096, ("FlashInfer", 357), 357),
     *_decode(256, 1024, ("FlashInfer", 360), 360),
-    _uneven((1, 200003), (7, 257), flashinfer=57.4, target=36),
-    _uneven((1, 200003), (199, 257), flashinfer=82.3, target=50),
-    _uneven((8, 257), flashinfer=11.6, target=9.0),
-    _uneven((200, 200000), flashinfer=7236, target=3900),
+    *_UNEVEN,
     _depth(256, ("JAX 0.11 kernel", 8.5), 7.0),
     _depth(1024, ("cuDNN", 10.4), 8.5),
     _depth(16384, ("FlashInfer", 33.1), 30),
@@ -197,6 +202,16 @@ CASES = [
     _other((64, 8), 64, 64, fp8=True),
     _other((32, 8), 128, 16, fp8=True),
     _other((16, 2), 256, 64, fp8=True),
+    *(
+        dataclasses.replace(
+            _depth(size, None, None), workload="depth in float32", dtype=jnp.float32
+        )
+        for size in (256, 1024, 16384)
+    ),
+    *vectorized(
+        (dataclasses.replace(case, page_size=size) for case in _UNEVEN for size in (16, 128)),
+        "uneven, vectorized",
+    ),
 ]
 
 # For a machine with no GPU.

@@ -12,7 +12,7 @@ import numpy as np
 
 import pallas_attn as pa
 from bench import fla
-from bench.case import Case, Contender, normal
+from bench.case import Case, Contender, forced, normal
 
 Result = tuple[jax.Array, jax.Array]
 
@@ -142,12 +142,16 @@ class Decode(Kda):
             "ours": self.in_place(self.packed),
             "kv": self.in_place(functools.partial(self.packed, state_layout="kv"), layout="kv"),
         }
+        if on_gpu:
+            found |= forced(
+                lambda name: self.in_place(functools.partial(self.packed, backend=name)),
+                "triton",
+                "xla",
+            )
         if self.pool > 1:
             return found
         found["split in call"] = self.in_place(lambda *inputs: separate(*self.split(inputs)))
         found["pre-split"] = self.in_place(separate, self.split)
-        if on_gpu:
-            found["backend=xla"] = self.in_place(functools.partial(self.packed, backend="xla"))
         for layout in ("vk", "kv"):
             run = functools.partial(fla.decode, layout=layout)
             peer = self.in_place(run, self.for_fla, layout, is_peer=True, is_jax=False)

@@ -11,7 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 
 import pallas_attn as pa
-from bench.case import Case, Contender, cudnn_dense, gather, normal, shuffled_table
+from bench.case import (
+    Case,
+    Contender,
+    cudnn_dense,
+    forced,
+    gather,
+    normal,
+    random_cache,
+    shuffled_table,
+    vectorized,
+)
 from pallas_attn.backends import Backend
 
 
@@ -63,9 +73,8 @@ class Prefill(Case):
         q_lens, kv_lens = np.array(self.requests, np.int32).T
         page_size = self.page_size or int(kv_lens.max())
         pages = -(-kv_lens.clip(self.table_tokens) // page_size)
-        shape = (int(pages.sum()), page_size, self.heads[1], self.head_dim)
         dtype = jnp.float8_e4m3fn if self.fp8 else jnp.bfloat16
-        cache = pa.PagedKVCache(normal(1, shape, dtype), normal(2, shape, dtype))
+        cache = random_cache(self, int(pages.sum()), dtype, page_size=page_size)
         q = normal(0, (int(q_lens.sum()), self.heads[0], self.head_dim), jnp.bfloat16)
         offsets = jnp.asarray(np.cumsum([0, *q_lens]), jnp.int32)
         return Inputs(q, cache, shuffled_table(pages), jnp.asarray(kv_lens), offsets)
@@ -86,23 +95,27 @@ class Prefill(Case):
             cudnn = dataclasses.replace(Contender(*steps), is_floor=is_floor, is_peer=True)
             return cudnn if on_gpu else "needs a GPU"
 
+        def ours(backend: Backend | None) -> Contender:
+            if self.page_size is None:
+                return Contender(functools.partial(_dense, backend=backend), _padded, packed)
+            return Contender(_paged(self.window, backend))
+
+        found: dict[str, Contender | str] = {"ours": ours(None)}
+        if on_gpu:
+            found |= forced(ours, "xla") if self.vectorized else forced(ours, "triton", "xla")
+        if self.vectorized:
+            return found
         if self.page_size is None:
-            return {
-                "ours": Contender(_dense, _padded, packed),
-                "backend=xla": Contender(functools.partial(_dense, backend="xla"), _padded, packed),
-                "cuDNN dense": peer(_cudnn, _padded, packed),
-            }
-        ours = Contender(_paged(self.window))
+            return found | {"cuDNN dense": peer(_cudnn, _padded, packed)}
         if len(q_lens) == 1:
             floor = functools.partial(_unmasked, round(self._seen.mean()))
-            return {"ours": ours, "cuDNN unmasked": peer(cudnn_dense, floor, is_floor=True)}
+            return found | {"cuDNN unmasked": peer(cudnn_dense, floor, is_floor=True)}
         if (q_lens == kv_lens).all():
-            return {
-                "ours": ours,
+            return found | {
                 "packed": Contender(_packed, functools.partial(_pack, live)),
                 "cuDNN dense": peer(_cudnn_padded, _padded, packed),
             }
-        return {"ours": ours, "two calls": Contender(_two_calls, _apart, jnp.concatenate)}
+        return found | {"two calls": Contender(_two_calls, _apart, jnp.concatenate)}
 
 
 @functools.cache  # Cases of one shape then share a program.
@@ -209,6 +222,9 @@ CASES = [
     _other((64, 8), 64, 64, fp8=True),
     _other((32, 8), 128, 16, fp8=True),
     _other((16, 2), 256, 64, fp8=True),
+    *vectorized(
+        (_chunk("", 4096, 32768, window) for window in (None, 4096)), "prefill, vectorized"
+    ),
     *(
         _chunk("paged grid", q * _K, kv * _K, window and window * _K, table_tokens=128 * _K)
         for q, kv, window in itertools.product((1, 2, 4, 8), (8, 32, 128), (None, 2, 4, 8, 16))

@@ -12,6 +12,7 @@ from pallas_attn.decode.plan import DecodePlan, plan_decode
 from pallas_attn.kda.api import kda_decode, kda_packed_decode, kda_prefill
 from pallas_attn.merge.api import merge_states
 from pallas_attn.prefill.api import paged_prefill, prefill
+from pallas_attn.sparse.api import sparse_decode
 
 __version__ = "0.1.0"
 
@@ -32,5 +33,6 @@ __all__ = [
     "paged_prefill",
     "plan_decode",
     "prefill",
+    "sparse_decode",
     "token_slots",
 ]

@@ -164,7 +164,7 @@ def main(argv: list[str] | None = None) -> int:
     argparse.ArgumentParser(prog="python -m pallas_attn", description=__doc__).parse_args(argv)
     target = backends.current_target()
     print(f"pallas_attn {pa.__version__} with JAX {jax.__version__} on {target.kind}")
-    if obstacle := backends.mosaic_obstacle(target):
+    if obstacle := backends.obstacle("mosaic", target):
         print(f"The Mosaic kernels do not run here: {obstacle}.")
     elif target.interpret:
         print("No GPU: calls use XLA. The Mosaic kernels are checked in a slow interpreter.")

@@ -3,13 +3,21 @@
 import contextlib
 import contextvars
 import dataclasses
+import functools
+import importlib
 import warnings
-from collections.abc import Iterator
-from typing import Literal, get_args
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, get_args
 
 import jax
 
-Backend = Literal["mosaic", "xla"]
+Backend = Literal["mosaic", "triton", "xla"]
+
+# Why each kernel cannot take a call's shapes, or None if it can. The fastest comes first.
+Unfit = Mapping[Backend, str | None]
+
+# The KiB of shared memory that one block may have. Any other NVIDIA card has 99, and AMD card 64.
+_SHARED_KIB = {"8.0": 163, "8.7": 163, "9.0": 227, "10.0": 227, "10.3": 227, "gfx950": 160}
 
 
 class FallbackWarning(UserWarning):
@@ -22,20 +30,39 @@ class Target:
 
     Attributes:
       kind: The device's name.
-      compute_capability: Such as "9.0", or None when the device is not a GPU.
+      compute_capability: Such as "9.0" or "gfx950", or None when the device is not a GPU.
       num_cores: The number of streaming multiprocessors.
-      can_interpret: Whether this JAX's interpreter runs the kernels.
+      can_interpret: Whether this JAX's interpreter runs the Mosaic kernels.
+      interprets_triton: Whether Triton's launches lead to its interpreter, as only tests arrange.
     """
 
     kind: str
     compute_capability: str | None
     num_cores: int
     can_interpret: bool = jax.__version_info__ >= (0, 12)
+    interprets_triton: bool = False
 
     @property
     def interpret(self) -> bool:
         """Whether kernels run in Pallas's interpreter. Such a call cannot be lowered for CUDA."""
         return self.compute_capability is None
+
+    @property
+    def cuda_capability(self) -> int | None:
+        """Such as 90, or None when the device is not an NVIDIA GPU."""
+        digits = (self.compute_capability or "").replace(".", "")
+        return int(digits) if digits.isdigit() else None
+
+    @property
+    def shared_bytes(self) -> int:
+        """The shared memory that one block may have."""
+        otherwise = 99 if self.cuda_capability else 64
+        return 1024 * _SHARED_KIB.get(self.compute_capability or "", otherwise)
+
+    @property
+    def converts_fp8(self) -> bool:
+        """Whether the hardware turns float8_e4m3fn into float16."""
+        return (self.cuda_capability or 0) >= 89 or self.compute_capability == "gfx950"
 
 
 _forced: contextvars.ContextVar[Target | None] = contextvars.ContextVar("target", default=None)
@@ -65,31 +92,58 @@ def tracing_for(target: Target) -> Iterator[None]:
         _forced.reset(token)
 
 
-def mosaic_obstacle(target: Target) -> str | None:
-    """Says why no Mosaic kernel can run on `target`, or returns None."""
+def obstacle(kernel: Backend, target: Target) -> str | None:
+    """Says why no kernel of this back end can run on `target`, or returns None."""
     if jax.__version_info__ < (0, 11, 2):
         return f"it needs JAX 0.11.2 or newer, on Python 3.12 or newer; this is {jax.__version__}"
+    if kernel == "mosaic":
+        if target.interpret:
+            return None if target.can_interpret else "with no GPU it needs JAX 0.12's interpreter"
+        if target.compute_capability != "9.0":
+            return f"it needs a Hopper GPU (H100, H200), and this is {target.kind}"
+        return None
     if target.interpret:
-        return None if target.can_interpret else "with no GPU it needs JAX 0.12's interpreter"
-    if target.compute_capability != "9.0":
-        return f"it needs a Hopper GPU (H100, H200), and this is {target.kind}"
-    return None
+        return None if target.interprets_triton else "it needs a GPU"
+    if (target.cuda_capability or 80) < 80:
+        return f"it needs an Ampere GPU or newer, and this is {target.kind}"
+    return _triton_fault()
 
 
-def choose(name: str, backend: Backend | None, target: Target, unfit: str | None) -> Backend:
-    """Picks the back end for function `name`.
+@functools.cache
+def _triton_fault() -> str | None:
+    """Says what is wrong with the installed Triton, if anything."""
+    fix = 'it needs the extra "pallas_attn[triton]"'
+    try:
+        bridge, triton = map(importlib.import_module, ("jax_triton", "triton"))
+    except ImportError as error:
+        return f"{fix} ({error})"
+    ours, theirs = bridge.__version_info__, tuple(map(int, triton.__version__.split(".")[:2]))
+    if (ours >= (0, 4) and theirs >= (3, 7)) or (ours[:3] == (0, 3, 1) and theirs == (3, 6)):
+        return None
+    return (
+        f"{fix}, or else jax-triton 0.3.1 with Triton 3.6, and this is jax-triton "
+        f"{bridge.__version__} with Triton {triton.__version__}"
+    )
 
-    `unfit` says why the Mosaic kernel cannot take this call's shapes, if it cannot.
-    """
+
+def module(family: str, backend: Backend) -> Any:
+    """Imports a family's back end only now, since Mosaic and Triton do not load everywhere."""
+    return importlib.import_module(f"pallas_attn.{family}.{backend}")
+
+
+def choose(name: str, backend: Backend | None, target: Target, unfit: Unfit) -> Backend:
+    """Picks the back end for function `name`."""
     if backend is not None and backend not in get_args(Backend):
-        raise ValueError(f'backend must be "mosaic", "xla" or None, got {backend!r}.')
+        raise ValueError(f'backend must be "mosaic", "triton", "xla" or None, got {backend!r}.')
     if backend == "xla" or (backend is None and target.interpret):
         return "xla"
-    reason = unfit or mosaic_obstacle(target)
-    if reason is None:
-        return "mosaic"
-    message = f"The mosaic back end cannot serve this {name} call: {reason}."
-    if backend == "mosaic":
+    refusals = []
+    for kernel in unfit if backend is None else [backend]:
+        if (reason := unfit[kernel] or obstacle(kernel, target)) is None:
+            return kernel
+        refusals.append(f"The {kernel} back end cannot serve this {name} call: {reason}.")
+    message = " ".join(refusals)
+    if backend is not None:
         raise NotImplementedError(f'{message} Use backend="xla" or None.')
     if message not in _warned:
         advice = 'Using XLA, which is slower. Pass backend="xla" to silence this.'

@@ -35,7 +35,8 @@ def attend(
     """Returns the output and the log-sum-exp of `q [b, t, Hq, D]`.
 
     `visible` is the range of keys that each token sees, `[b, t]` at either end; neither end falls
-    along t. `slots_of` says where the cache holds keys `[b, s]`.
+    along t. `slots_of` says where the cache holds keys `[b, s]`. A key on no page makes its rows
+    NaN, unless it comes from a selection, which skips it.
     """
     spec, shape, (starts, stops) = options.spec, q.shape[:-1], visible
     rows = (*shape[:2], spec.num_kv_heads, shape[2] // spec.num_kv_heads)
@@ -46,18 +47,20 @@ def attend(
     def add_block(step: jax.Array, state: softmax.State) -> softmax.State:
         keys = first + step * block + jnp.arange(block)
         live, slots = keys < last, slots_of(keys)
+        found = within(slots // spec.page_size, 0, spec.num_pages)
+        if operands.selection is not None:
+            live &= found
         k, v = (_read(spec, operands, side, slots, live) for side in ("k", "v"))
         scores = jnp.einsum("bthgd,bshd->bthgs", q, k, precision=lax.Precision.HIGHEST)
         logits = softmax.cap_logits(scores * scale, options.soft_cap)
-        seen = within(keys[:, None], starts[..., None], stops[..., None])
+        seen = within(keys[:, None], starts[..., None], stops[..., None]) & live[:, None]
         logits = jnp.where(seen[:, :, None, None], logits, -jnp.inf)
         row_max = logits.max(axis=-1, initial=softmax.NO_LOGIT)
         weights = softmax.exp(logits - row_max[..., None])
         acc = jnp.einsum("bthgs,bshd->bthgd", weights, v, precision=lax.Precision.HIGHEST)
-        found = within(slots // spec.page_size, 0, spec.num_pages)
-        for layer in operands.layer:
-            found &= within(layer, 0, spec.num_layers or 0)
         lost = (live & ~found).any(axis=1)[:, None, None, None]
+        for layer in operands.layer:
+            lost |= ~within(layer, 0, spec.num_layers or 0) & (first < last)[..., None, None]
         row_sum = jnp.where(lost, jnp.nan, weights.sum(axis=-1))
         return softmax.combine([state, softmax.State(acc, row_max, row_sum)])
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypedDict
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from pallas_attn import backends, checks
@@ -36,6 +37,13 @@ class Options:
     return_lse: bool
 
 
+class Selection(NamedTuple):
+    """The keys that each row of sparse decode attends to."""
+
+    indices: Any  # [R, S] positions.
+    request_ids: Any  # [R] rows of the page table, or None for each row's own number.
+
+
 class Operands(NamedTuple):
     """The arrays of a call. Inside a kernel they are references to global memory."""
 
@@ -45,6 +53,7 @@ class Operands(NamedTuple):
     layer: tuple[Any, ...]  # Empty, or one scalar.
     scale: Any  # None, or a scalar that multiplies `Options.scale`.
     sinks: Any  # None or [Hq]
+    selection: Selection | None = None
 
 
 class Results(NamedTuple):
@@ -61,12 +70,12 @@ class Results(NamedTuple):
         def float32(*shape: int) -> Any:
             return jax.ShapeDtypeStruct(shape, jnp.float32)
 
-        partials = None
+        partials, width = None, options.spec.value_dim
         if partial_rows is not None:
             per_row = float32(*partial_rows)
-            partials = State(float32(*partial_rows, q.shape[-1]), per_row, per_row)
+            partials = State(float32(*partial_rows, width), per_row, per_row)
         lse = float32(*q.shape[:-1]) if options.return_lse else None
-        return cls(jax.ShapeDtypeStruct(q.shape, q.dtype), lse, partials)
+        return cls(jax.ShapeDtypeStruct((*q.shape[:-1], width), q.dtype), lse, partials)
 
 
 def check_call(
@@ -107,7 +116,7 @@ def check_groups(name: str, num_q_heads: int, spec: CacheSpec) -> None:
         )
 
 
-def check_table(page_table: ArrayLike, size: int, *, why: str) -> jax.Array:
+def check_table(page_table: ArrayLike, size: int | str, *, why: str) -> jax.Array:
     """Returns the page table of `size` requests."""
     table = checks.integers("page_table", page_table)
     checks.shape("page_table", table, (size, "max_pages"), why=why)
@@ -116,8 +125,29 @@ def check_table(page_table: ArrayLike, size: int, *, why: str) -> jax.Array:
     return table
 
 
-def mosaic_unfit(spec: CacheSpec, operands: Operands) -> str | None:
-    """Says why no Mosaic attention kernel can read these queries and keys, or returns None."""
+def operand_dtype(spec: CacheSpec, q_dtype: np.dtype) -> np.dtype:
+    """Returns the dtype in which a kernel multiplies. Queries and keys convert to it exactly."""
+    if spec.dtype == checks.FP8 and q_dtype != jnp.float32:
+        return jnp.dtype(jnp.float16)
+    return q_dtype if spec.dtype == q_dtype else jnp.dtype(jnp.float32)
+
+
+def unfit(spec: CacheSpec, operands: Operands, too_large: str | None) -> dict[Backend, str | None]:
+    """Says why each kernel cannot read these queries and keys. `too_large` rules both out."""
+    return {
+        "mosaic": _mosaic_unfit(spec, operands) or too_large,
+        "triton": _triton_unfit(spec, operands) or too_large,
+    }
+
+
+def _triton_unfit(spec: CacheSpec, operands: Operands) -> str | None:
+    dtype, size = operand_dtype(spec, operands.q.dtype), max(spec.head_dim, spec.value_dim)
+    if size > (most := 1024 // dtype.itemsize):  # Small tiles of such rows fit any card.
+        return f"it needs a head size of at most {most} to multiply in {dtype.name}, not {size}"
+    return None
+
+
+def _mosaic_unfit(spec: CacheSpec, operands: Operands) -> str | None:
     dtype, paged = operands.q.dtype, operands.page_table is not None
     if dtype == jnp.float32:
         return "it needs bfloat16 or float16 queries, and q is float32"
@@ -130,6 +160,9 @@ def mosaic_unfit(spec: CacheSpec, operands: Operands) -> str | None:
         return f"it needs head_dim 64, 128 or 256, not {spec.head_dim}"
     if spec.value_dim != spec.head_dim:
         return f"it needs one head_dim for K and V, not {spec.head_dim} and {spec.value_dim}"
+    if operands.selection is not None:
+        rows = operands.cache.k.size // spec.head_dim
+        return f"it needs a pool of under 2^31 rows, not {rows}" if rows >= 2**31 else None
     if paged and spec.page_size % 16:
         return f"it needs a page_size that is a multiple of 16, not {spec.page_size}"
     return None

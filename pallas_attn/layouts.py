@@ -1,6 +1,7 @@
 """Where each cache layout keeps a token. Every reader and writer of a pool goes through here."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any, Literal, get_args
 
@@ -34,6 +35,26 @@ def check_layout(layout: str) -> None:
 def key_axes(layout: Layout) -> tuple[str, ...]:
     """Returns the axes of one layer of the key pool."""
     return _AXES[layout]
+
+
+@dataclasses.dataclass(frozen=True)
+class Stride:
+    """Index i of an axis lies `i // vector * outer + i % vector` elements along."""
+
+    outer: int
+    vector: int = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Strides:
+    """Where a pool's elements lie, counted from its start."""
+
+    first: int
+    layer: int
+    page: int
+    head: int
+    token: Stride
+    channel: Stride
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,6 +102,19 @@ class CacheSpec:
         for axis in ("token", "channel"):
             sizes |= {f"{axis}/x": sizes[axis] // self.vector, f"{axis}%x": self.vector}
         return (*self.layer_shape, *(sizes[axis] for axis in self.axes(side)))
+
+    def strides(self, side: Side) -> Strides:
+        """Returns where the pool that holds `side` keeps it."""
+        shape = self.pool_shape(side)[len(self.layer_shape) :]
+        steps = {axis: math.prod(shape[i + 1 :]) for i, axis in enumerate(self.axes(side))}
+        token, channel = (
+            Stride(steps[axis]) if axis in steps else Stride(steps[f"{axis}/x"], self.vector)
+            for axis in ("token", "channel")
+        )
+        first, head = 0, steps["head"]
+        if self.layout == "interleaved":
+            first, head = head * (side == "v"), 2 * head
+        return Strides(first, math.prod(shape), steps["page"], head, token, channel)
 
     def scale_shapes(self) -> tuple[tuple[int, ...], ...]:
         """Returns the shapes of a per-tensor, a per-head and a per-token scale."""

@@ -14,6 +14,13 @@ LOG2E = math.log2(math.e)
 # The maximum of no logits. It is finite so that subtracting it from itself gives 0, not NaN.
 NO_LOGIT = float(jnp.finfo(jnp.float32).min)
 
+# float16 loses precision below 2^-14 and has room up to 2^15. So a kernel multiplies weights, which
+# are at most 1, by 2^14 first, and queries too, once each row's largest is near 1.
+FLOAT16_BOOST = 14
+
+# tanh(y) / y as a series in y^2, highest power first. It is good to float32 for |y| < 1/2.
+TANH_SERIES = (21844 / 6081075, -1382 / 155925, 62 / 2835, -17 / 315, 2 / 15, -1 / 3, 1.0)
+
 # Spreads one value per row over an array's columns. A kernel adds its register layout.
 PerRow = Callable[[jax.Array, jax.Array], jax.Array]
 

@@ -1,6 +1,6 @@
 """Float64 NumPy oracles: the definition of every operation. They share no code with the library."""
 
-from reference.attention import attend_request, attention, merge_states, paged_decode
+from reference.attention import attend_request, attention, merge_states, paged_decode, sparse_decode
 from reference.cache import Pool, from_layout, to_layout
 from reference.kda import Gate, kda_decode, kda_prefill
 
@@ -14,5 +14,6 @@ __all__ = [
     "kda_prefill",
     "merge_states",
     "paged_decode",
+    "sparse_decode",
     "to_layout",
 ]

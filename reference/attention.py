@@ -97,6 +97,28 @@ def paged_decode(
     return np.stack(outs), np.stack(lses)
 
 
+def sparse_decode(
+    q: np.ndarray,
+    keys: Pool,
+    values: Pool,
+    page_table: np.ndarray,
+    indices: np.ndarray,
+    request_ids: np.ndarray,
+    **options: Any,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Attends each row of `q [R, Hq, D]` to the tokens that its valid indices name, in order."""
+    (num_pages, page_size), (size, width) = keys.stored.shape[:2], page_table.shape
+    results = []
+    for row, selected, request in zip(q, indices, request_ids, strict=True):
+        pages = page_table[request] if 0 <= request < size else np.full(width, -1)
+        chosen = selected[(selected >= 0) & (selected < width * page_size)]
+        chosen = chosen[np.isin(pages[chosen // page_size], np.arange(num_pages))]
+        k, v = keys.tokens(pages, chosen), values.tokens(pages, chosen)
+        results.append(attention(row[None], k, v, np.ones((1, len(chosen)), bool), **options))
+    outs, lses = zip(*results, strict=True)
+    return np.concatenate(outs), np.concatenate(lses)
+
+
 def merge_states(
     outs: np.ndarray, lses: np.ndarray, *, rounding: DTypeLike = np.float64
 ) -> tuple[np.ndarray, np.ndarray]:

@@ -23,6 +23,7 @@ from jax.experimental import topologies
 
 import pallas_attn as pa
 from pallas_attn import backends
+from tests.call_shapes import decode, extras, kda, merge, paged_prefill, prefill, sparse, spec
 from tests.machine import H100
 from tests.problems import BF16, FP8, FP16, FP32
 
@@ -39,44 +40,6 @@ gpu_device_info {
   block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
   device_memory_size: 80000000000 memory_bandwidth: 3350000000000 l2_cache_size: 52428800
 }"""
-
-spec = jax.ShapeDtypeStruct
-
-
-def decode(size, q_len, heads, head_dim, page_size, dtype, cache_dtype, **options):
-    shape, fp8 = (4096, page_size, heads[1], head_dim), cache_dtype == FP8
-    cache = jax.eval_shape(lambda: pa.PagedKVCache.zeros(*shape, cache_dtype, per_token_scales=fp8))
-    q = spec((size, q_len, heads[0], head_dim), dtype)
-    args = (q, cache, spec((size, 512), jnp.int32), spec((size,), jnp.int32))
-    return functools.partial(pa.paged_decode, **options), args
-
-
-def paged_prefill(heads, head_dim, page_size, dtype, cache_dtype, **options):
-    _, (_, cache, table, lens) = decode(64, 1, heads, head_dim, page_size, dtype, cache_dtype)
-    args = (spec((4096, heads[0], head_dim), dtype), cache, table, lens, spec((65,), jnp.int32))
-    return functools.partial(pa.paged_prefill, **options), args
-
-
-def prefill(tokens, heads, head_dim, **options):
-    q, k = (spec((2, tokens, count, head_dim), BF16) for count in heads)
-    return functools.partial(pa.prefill, **options), (q, k, k)
-
-
-def kda(size, tokens, dims, layout, state_dtype, *, per_head=False, **options):
-    gates = (32,) if per_head else (32, dims[0])
-    shapes = (2 * 16 * dims[0] + 32 * dims[1],), gates, (32,)
-    state = spec((1024, 32, *(dims if layout == "kv" else dims[::-1])), state_dtype)
-    args = (*(spec((size, tokens, *x), BF16) for x in shapes), spec((size, tokens), jnp.int32))
-
-    def step(state, mixed_qkv, a, b, slots, a_log, dt_bias, sinks=None):
-        gate = {"A_log": a_log, "dt_bias": dt_bias, "state_layout": layout} | options
-        return pa.kda_packed_decode(mixed_qkv, a, b, state, slots, **gate)
-
-    return step, (state, *args, spec((32,), FP32), spec(gates, BF16))
-
-
-def extras(num_q_heads):
-    return {"window": 4096, "soft_cap": 50.0, "sinks": jnp.zeros(num_q_heads), "return_lse": True}
 
 
 def stacked(function, args, *, sinks=False):
@@ -102,7 +65,9 @@ CONFIGURATIONS = {
     "prefill, D 256, every option": prefill(4099, (14, 2), 256, **extras(14)),
     "paged prefill, fp16, D 64": paged_prefill((28, 4), 64, 16, FP16, FP16, window=4096),
     "paged prefill, FP8, D 128": paged_prefill((32, 8), 128, 16, BF16, FP8, **extras(32)),
-    "merge": (pa.merge_states, (spec((3, 8192, 32, 128), BF16), spec((3, 8192, 32), FP32))),
+    "merge": merge(3, 8192, 32, 128),
+    "sparse, fp16, D 256": sparse(16, (6, 1), 256, 784, FP16, FP16),
+    "sparse, FP8, D 128, every option": sparse(4, (32, 8), 128, 1, BF16, FP8, **extras(32)),
     "KDA, stacked": stacked(*kda(1, 1, (128, 128), "vk", FP32)),
 }
 

@@ -1,4 +1,4 @@
-"""Sets the suite up for the machine: kernels run on a Hopper GPU, or else in the interpreter."""
+"""Sets the suite up for the machine: kernels run on its GPU, or else in interpreters."""
 
 import dataclasses
 import os
@@ -14,25 +14,33 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 import pytest
 
 from pallas_attn import backends
-from tests.machine import BACKENDS, INTERPRETED, ON_HOPPER
+from tests.machine import BACKENDS, INTERPRETED, INTERPRETS_TRITON, KERNELS, ON_GPU
 
-if not ON_HOPPER:  # Compiling takes most of the time.
+if INTERPRETS_TRITON:
+    from tests import triton_interpreter  # noqa: F401
+
+if not ON_GPU:  # Compiling takes most of the time.
     jax.config.update("jax_disable_most_optimizations", True)
 
 
 def pytest_report_header():
-    kernels = "on the GPU" if ON_HOPPER else "interpreted" if INTERPRETED else "not run"
-    return f"JAX {jax.__version__} on {jax.devices()[0].device_kind}; Mosaic kernels {kernels}"
+    kernels = f"{' and '.join(KERNELS) or 'none'}{', interpreted' * INTERPRETED}"
+    return f"JAX {jax.__version__} on {jax.devices()[0].device_kind}; kernels: {kernels}"
 
 
 def pytest_collection_modifyitems(config, items):
-    if not ON_HOPPER:
+    if not ON_GPU:
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("gpu")])
         items[:] = [item for item in items if not item.get_closest_marker("gpu")]
 
 
 @pytest.fixture(params=BACKENDS)
 def backend(request):
+    return request.param
+
+
+@pytest.fixture(params=KERNELS)
+def kernel(request):
     return request.param
 
 
@@ -44,7 +52,9 @@ def races():
         return
     from tests import interpreter
 
-    target = dataclasses.replace(backends.current_target(), can_interpret=True)
+    target = dataclasses.replace(
+        backends.current_target(), can_interpret=True, interprets_triton=INTERPRETS_TRITON
+    )
     with backends.tracing_for(target), interpreter.watching_for_races() as found:
         yield found
         assert not found(), "The interpreter found a data race."

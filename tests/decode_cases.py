@@ -16,7 +16,7 @@ def sinks(heads):
     return np.linspace(-2, 6, heads, dtype=np.float32)
 
 
-# The Mosaic kernel takes these. They are small enough for the interpreter.
+# Every kernel takes these. They are small enough for the interpreters.
 CASES = {
     "bf16": case([300, 0, 17], heads=(8, 2), head_dim=128),
     "fp16_group_6": case([330], heads=(6, 1), head_dim=256, page_size=64, dtype=FP16),
@@ -54,15 +54,17 @@ CASES = {
 }
 
 # The Mosaic kernel refuses these, with a reason that holds the given words.
-XLA_ONLY_CASES = {
+BEYOND_MOSAIC = {
     "float32": (case([300, 0, 17], dtype=FP32, heads=(6, 2), q_len=2), "float32"),
     "float32_fp8": (case([90], dtype=FP32, scales="token"), "float32"),
     "head_dim_80": (case([100, 3], head_dim=80), "head_dim 64, 128 or 256, not 80"),
     "head_dim_96": (case([100], head_dim=96, call={"split_size": 32}), "not 96"),
     "unequal_head_dims": (case([100], head_dim=128, value_dim=64), "128 and 64"),
     "pages_of_1": (case([70, 5], page_size=1, window=20), "page_size .* not 1"),
+    "pages_of_8_head_dim_512": (case([90], page_size=8, head_dim=512, dtype=FP16), "not 512"),
+    "another_dtype": (case([70], q_dtype=FP16), "in q's dtype"),
     "nine_tokens": (case([40, 5], q_len=9), "at most 8 query tokens"),
-    "vectorized": (case([100, 7], layout="vectorized", heads=(4, 2)), "vectorized"),
+    "vectorized": (case([100, 7], layout="vectorized", heads=(4, 2), window=42), "vectorized"),
     "vectorized_transposed_fp8": (
         case([100, 7], layout="vectorized", transposed_v=True, scales="token", heads=(4, 2)),
         "vectorized",
@@ -105,4 +107,27 @@ def _drawn_cases():
         )
 
 
+def _drawn_beyond_mosaic():
+    """What only Triton's kernel takes, at sizes that split, with shapes drawn at random."""
+    rng = np.random.default_rng(1)
+    for i, kind in enumerate(ODD_KINDS):
+        lens, group = [0, *rng.integers(1, 6000, 4)], int(rng.choice([1, 5, 8, 24]))
+        shape = {"heads": (2 * group, 2), "q_len": 1 + i % 3, "window": (None, 1000)[i % 2]}
+        yield f"odd_{i}", case(lens, **kind, **shape, seed=i, call=({}, {}, {"plan": {}})[i % 3])
+
+
+ODD_KINDS = [
+    {"dtype": FP32, "head_dim": 256, "page_size": 64},
+    {"dtype": FP32, "head_dim": 96, "layout": "vectorized", "transposed_v": True, "page_size": 4},
+    {"head_dim": 80, "page_size": 2, "layout": "HND"},
+    {"head_dim": 96, "page_size": 1, "scales": "token", "dtype": FP16},
+    {"head_dim": 192, "value_dim": 128, "page_size": 7, "layout": "heads_first"},
+    {"head_dim": 512, "page_size": 8, "layout": "interleaved"},
+    {"head_dim": 20, "page_size": 32},
+    {"head_dim": 128, "layout": "vectorized", "page_size": 128, "scales": "token"},
+    {"head_dim": 128, "layout": "vectorized", "transposed_v": True, "scales": "head"},
+    {"head_dim": 64, "layout": "vectorized", "transposed_v": True, "page_size": 64},
+    {"head_dim": 64, "layout": "vectorized", "page_size": 12, "dtype": FP16},
+]
 GPU_CASES = dict(_drawn_cases())
+GPU_BEYOND_MOSAIC = dict(_drawn_beyond_mosaic())

@@ -1,5 +1,7 @@
 """What this machine can run, and how to trace for a GPU that it does not have."""
 
+import contextlib
+import importlib.util
 from unittest import mock
 
 import jax
@@ -9,11 +11,21 @@ from pallas_attn import backends
 
 H100 = backends.Target("NVIDIA H100 80GB HBM3", "9.0", num_cores=132)
 
-HAS_MOSAIC = backends.mosaic_obstacle(H100) is None
+HAS_MOSAIC = backends.obstacle("mosaic", H100) is None
+ON_GPU = jax.default_backend() == "gpu"
 ON_HOPPER = HAS_MOSAIC and backends.current_target().compute_capability == "9.0"
-INTERPRETED = HAS_MOSAIC and jax.default_backend() == "cpu"
-BACKENDS = ("xla", "mosaic") if ON_HOPPER or INTERPRETED else ("xla",)
+INTERPRETED = HAS_MOSAIC and not ON_GPU
+HAS_TRITON = HAS_MOSAIC and importlib.util.find_spec("triton") is not None
+INTERPRETS_TRITON = INTERPRETED and HAS_TRITON
 
+_RUNS = {
+    "mosaic": ON_HOPPER or INTERPRETED,
+    "triton": INTERPRETS_TRITON or not backends.obstacle("triton", backends.current_target()),
+}
+KERNELS = tuple(name for name, runs in _RUNS.items() if runs)
+BACKENDS = ("xla", *KERNELS)
+
+needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="Triton is not installed")
 needs_mosaic = pytest.mark.skipif(not HAS_MOSAIC, reason="Mosaic needs JAX 0.11.2")
 runs_mosaic = pytest.mark.skipif("mosaic" not in BACKENDS, reason="Mosaic cannot run here")
 
@@ -23,8 +35,15 @@ def on_gpu(*values):
     return [pytest.param(value, marks=pytest.mark.gpu) for value in values]
 
 
-# For cases that the interpreter cannot run, or only slowly.
-compiled_backends = pytest.mark.parametrize("backend", ["xla", *on_gpu("mosaic")])
+# For cases that the interpreters cannot run, or only slowly.
+compiled_backends = pytest.mark.parametrize("backend", ["xla", *on_gpu(*KERNELS)])
+
+
+def beyond_mosaic(backend, reason):
+    """Expects Mosaic to refuse a call with the given words, and any other back end to serve it."""
+    if backend == "mosaic":
+        return pytest.raises(NotImplementedError, match=reason)
+    return contextlib.nullcontext()
 
 
 def lower_for_hopper(function, *args, **jit_options):

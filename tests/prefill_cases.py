@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from tests.decode_cases import sinks
+from tests.decode_cases import ODD_KINDS, sinks
 from tests.problems import BF16, FP16, FP32
 
 
@@ -13,7 +13,7 @@ def case(form, requests, *, call=None, **problem):
     return {"form": form, "requests": requests, **problem}, call or {}
 
 
-# The Mosaic kernel takes these. They are small enough for the interpreter.
+# Every kernel takes these. They are small enough for the interpreters.
 CASES = {
     "dense": case("dense", [136], heads=(4, 2), spare=0),
     "dense_not_causal": case("dense", [(20, 200)] * 2, head_dim=128, causal=False, spare=0),
@@ -54,7 +54,7 @@ CASES = {
 }
 
 # The Mosaic kernel refuses these, with a reason that holds the given words.
-XLA_ONLY_CASES = {
+BEYOND_MOSAIC = {
     "float32": (case("dense", [(300, 310), (2, 5)], dtype=FP32, heads=(6, 2)), "float32"),
     "head_dim_80": (case("packed", [100, 3], head_dim=80), "head_dim 64, 128 or 256, not 80"),
     "unequal_head_dims": (case("packed", [50], head_dim=128, value_dim=64), "128 and 64"),
@@ -100,3 +100,7 @@ def _drawn_cases():
 
 
 GPU_CASES = dict(_drawn_cases())
+GPU_BEYOND_MOSAIC = {
+    f"odd_{i}": case("paged", [(200, 900), (1, 70), 131], heads=(6, 2), seed=i, **kind)
+    for i, kind in enumerate(ODD_KINDS)
+}

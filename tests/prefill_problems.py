@@ -10,7 +10,7 @@ import pallas_attn as pa
 import reference
 from reference import Pool
 from reference.judge import assert_matches
-from tests.problems import BF16, first_keys, make_cache, make_pools, make_queries
+from tests.problems import BF16, first_keys, make_cache, make_pools, make_queries, of_logits
 
 _JUDGED_TOGETHER = 128  # Tokens. Later ones have smaller outputs, and get tighter limits.
 
@@ -28,6 +28,7 @@ class Prefill:
     causal: bool
     window: int | None
     layout: str
+    transposed_v: bool
     spare: int  # Dead tokens at the end of q, k and v.
     poison: float
 
@@ -49,7 +50,7 @@ class Prefill:
         """The arrays of the call. Lengths that the shapes imply are left out."""
         q = self._lay_out(np.split(self.q, self.offsets[1:-1]))
         if self.form == "paged":
-            cache = make_cache(self.keys, self.values, self.layout)
+            cache = make_cache(self.keys, self.values, self.layout, self.transposed_v)
             found = {"cache": cache, "page_table": self.table, "kv_lens": self.kv_lens}
             return jax.device_put(found | {"q": q, "cu_q_lens": self.offsets})
         k, v = (self._lay_out(list(self._tokens(pool))) for pool in (self.keys, self.values))
@@ -101,7 +102,6 @@ class Prefill:
 
     def assert_solved(self, out, lse, *, most_tokens=None, **options):
         """Judges every token, or a request's first, last and `most_tokens` random ones."""
-        logits = {name: options[name] for name in options.keys() & {"scale", "soft_cap", "sinks"}}
         for b, (q_len, kv_len) in enumerate(zip(self.q_lens, self.kv_lens, strict=True)):
             tokens = np.arange(q_len)
             if most_tokens and q_len > most_tokens:
@@ -118,7 +118,7 @@ class Prefill:
                     kv_start=0 if self.kv_starts is None else self.kv_starts[b],
                     causal=self.causal,
                     window=self.window,
-                    **logits,
+                    **of_logits(options),
                 )
                 assert_matches(out[None, rows], lse[None, rows], _as_one(oracle))
 
@@ -147,6 +147,7 @@ def make_prefill(
     causal=True,
     window=None,
     layout="NHD",
+    transposed_v=False,
     spare=3,
     poison=np.nan,
     seed=0,
@@ -163,4 +164,4 @@ def make_prefill(
     paged = make_pools(rng, first, kv_lens, heads[1], head_dim, dtype, poison=poison, **pools)
     q = make_queries(rng, (q_lens.sum(), heads[0], head_dim), dtype, q)
     lengths = (q_lens, kv_lens, kv_starts)
-    return Prefill(form, q, *paged, *lengths, causal, window, layout, spare, poison)
+    return Prefill(form, q, *paged, *lengths, causal, window, layout, transposed_v, spare, poison)

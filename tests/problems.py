@@ -64,8 +64,7 @@ class Problem:
         return jax.device_get(variant(step)(*self.args))
 
     def assert_solved(self, out, lse, **options):
-        logits = {name: options[name] for name in options.keys() & {"scale", "soft_cap", "sinks"}}
-        arrays = (self.q, self.keys, self.values, self.table, self.lens)
+        arrays, logits = (self.q, self.keys, self.values, self.table, self.lens), of_logits(options)
         oracle = functools.partial(reference.paged_decode, *arrays, window=self.window, **logits)
         assert out.dtype == self.q.dtype
         assert lse is None or lse.dtype == np.float32
@@ -89,14 +88,20 @@ def make_problem(
     window=None,
     seed=0,
     q=None,
+    q_dtype=None,
     **pools,
 ):
     """Builds a problem with random data, or with the given `q`. `pools` go to `make_pools`."""
     rng, lens = np.random.default_rng(seed), np.asarray(lens, np.int32)
     first = first_keys(lens, q_len, window)
     keys, values, table = make_pools(rng, first, lens, heads[1], head_dim, dtype, **pools)
-    q = make_queries(rng, (len(lens), q_len, heads[0], head_dim), dtype, q)
+    q = make_queries(rng, (len(lens), q_len, heads[0], head_dim), q_dtype or dtype, q)
     return Problem(q, keys, values, table, lens, window, layout, transposed_v)
+
+
+def of_logits(options):
+    """Returns the options of a call that its oracle takes too."""
+    return {name: options[name] for name in options.keys() & {"scale", "soft_cap", "sinks"}}
 
 
 def make_cache(keys, values, layout="NHD", transposed_v=False):

@@ -5,19 +5,14 @@ import jax
 import pytest
 from absl.testing import parameterized
 
-from tests.decode_cases import CASES, GPU_CASES, XLA_ONLY_CASES
-from tests.machine import BACKENDS
+from tests.decode_cases import CASES, GPU_BEYOND_MOSAIC, GPU_CASES, BEYOND_MOSAIC
+from tests.machine import BACKENDS, beyond_mosaic, needs_triton
 from tests.problems import make_problem
 
-ALL_CASES = CASES | {name: case for name, (case, _) in XLA_ONLY_CASES.items()}
 
-
-@pytest.mark.parametrize(
-    ("backend", "name"),
-    [(b, name) for b in BACKENDS for name in (ALL_CASES if b == "xla" else CASES)],
-)
+@pytest.mark.parametrize("name", CASES)
 def test_matches_oracle(backend, name):
-    problem, call = ALL_CASES[name]
+    problem, call = CASES[name]
     make_problem(**problem).check(backend, variant=jax.jit, **call)
 
 
@@ -31,15 +26,23 @@ class WithoutJit(chex.TestCase):
         make_problem(**problem).check(backend, variant=self.variant, **call)
 
 
-@pytest.mark.parametrize("name", XLA_ONLY_CASES)
-def test_mosaic_refuses_by_name(name):
-    (problem, call), reason = XLA_ONLY_CASES[name]
-    with pytest.raises(NotImplementedError, match=reason):
-        make_problem(**problem).decode("mosaic", **call)
+@pytest.mark.parametrize("name", BEYOND_MOSAIC)
+def test_what_mosaic_refuses_by_name_the_others_serve(backend, name):
+    (problem, call), reason = BEYOND_MOSAIC[name]
+    with beyond_mosaic(backend, reason):
+        make_problem(**problem).check(backend, **call)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", GPU_CASES)
-def test_drawn_case_matches_oracle(name):
+def test_drawn_case_matches_oracle(kernel, name):
     problem, call = GPU_CASES[name]
-    make_problem(**problem).check("mosaic", **call)
+    make_problem(**problem).check(kernel, **call)
+
+
+@pytest.mark.gpu
+@needs_triton
+@pytest.mark.parametrize("name", GPU_BEYOND_MOSAIC)
+def test_triton_matches_oracle_beyond_mosaic(name):
+    problem, call = GPU_BEYOND_MOSAIC[name]
+    make_problem(**problem).check("triton", **call)

@@ -6,12 +6,13 @@ import jax
 import pytest
 
 import pallas_attn as pa
-from tests import kda_cases, prefill_cases
+from tests import kda_cases, prefill_cases, sparse_cases
 from tests.decode_cases import CASES
 from tests.kda_problems import make_decode
 from tests.machine import lower_for_hopper, needs_mosaic
 from tests.prefill_problems import make_prefill
 from tests.problems import BF16, FP32, make_problem
+from tests.sparse_problems import make_sparse
 
 pytestmark = needs_mosaic
 
@@ -31,6 +32,13 @@ def test_prefill_lowers(name):
     problem, call = prefill_cases.CASES[name]
     problem = make_prefill(**problem)
     assert "@mosaic_gpu" in lower_for_hopper(problem.function(None, **call), problem.arguments)
+
+
+@pytest.mark.parametrize("name", sparse_cases.CASES)
+def test_sparse_decode_lowers(name):
+    problem, call = sparse_cases.CASES[name]
+    problem = make_sparse(**problem)
+    assert "@mosaic_gpu" in lower_for_hopper(problem.function("mosaic", **call), *problem.args)
 
 
 @pytest.mark.parametrize("name", kda_cases.DECODE)

@@ -2,17 +2,16 @@ import functools
 
 import chex
 import numpy as np
-import pytest
 from absl.testing import parameterized
 
 import pallas_attn as pa
 import reference
 from reference.judge import assert_matches
-from tests.machine import BACKENDS, ON_HOPPER
+from tests.machine import BACKENDS, ON_GPU, beyond_mosaic
 from tests.problems import BF16, FP16, FP32, assert_same_bits, make_problem
 
 SHAPES = [((1, 2, 64), FP32), ((3, 2, 3, 128), BF16), ((35, 2, 256), FP16), ((2, 4, 16, 64), BF16)]
-SHAPES += [((5, 2, 8192, 128), BF16), ((70, 3, 1004, 256), FP32)] * ON_HOPPER
+SHAPES += [((5, 2, 8192, 128), BF16), ((70, 3, 1004, 256), FP32)] * ON_GPU
 
 
 def parts(shape, dtype):
@@ -43,10 +42,9 @@ class MergeContract(chex.TestCase):
         check(self.variant(merge), *parts(shape, dtype))
 
 
-def test_other_head_sizes_need_xla():
-    check(functools.partial(pa.merge_states, backend="xla"), *parts((3, 5, 80), BF16))
-    with pytest.raises(NotImplementedError, match="not 80"):
-        pa.merge_states(*parts((3, 5, 80), BF16), backend="mosaic")
+def test_other_head_sizes_are_beyond_mosaic(backend):
+    with beyond_mosaic(backend, "not 80"):
+        check(functools.partial(pa.merge_states, backend=backend), *parts((3, 5, 80), BF16))
 
 
 def test_empty_part_leaves_the_other_exactly(backend):

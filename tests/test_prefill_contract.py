@@ -3,7 +3,8 @@
 import jax
 import pytest
 
-from tests.prefill_cases import CASES, GPU_CASES, XLA_ONLY_CASES
+from tests.machine import beyond_mosaic, needs_triton
+from tests.prefill_cases import CASES, GPU_BEYOND_MOSAIC, GPU_CASES, BEYOND_MOSAIC
 from tests.prefill_problems import make_prefill
 
 
@@ -13,16 +14,23 @@ def test_matches_oracle(backend, name):
     make_prefill(**problem).check(backend, variant=jax.jit, **call)
 
 
-@pytest.mark.parametrize("name", XLA_ONLY_CASES)
-def test_xla_serves_what_mosaic_refuses_by_name(name):
-    (problem, call), reason = XLA_ONLY_CASES[name]
-    make_prefill(**problem).check("xla", **call)
-    with pytest.raises(NotImplementedError, match=reason):
-        make_prefill(**problem).run("mosaic", **call)
+@pytest.mark.parametrize("name", BEYOND_MOSAIC)
+def test_what_mosaic_refuses_by_name_the_others_serve(backend, name):
+    (problem, call), reason = BEYOND_MOSAIC[name]
+    with beyond_mosaic(backend, reason):
+        make_prefill(**problem).check(backend, **call)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", GPU_CASES)
-def test_drawn_case_matches_oracle(name):
+def test_drawn_case_matches_oracle(kernel, name):
     problem, call = GPU_CASES[name]
-    make_prefill(**problem).check("mosaic", most_tokens=250, **call)
+    make_prefill(**problem).check(kernel, most_tokens=250, **call)
+
+
+@pytest.mark.gpu
+@needs_triton
+@pytest.mark.parametrize("name", GPU_BEYOND_MOSAIC)
+def test_triton_matches_oracle_beyond_mosaic(name):
+    problem, call = GPU_BEYOND_MOSAIC[name]
+    make_prefill(**problem).check("triton", **call)

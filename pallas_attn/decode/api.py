@@ -10,8 +10,8 @@ from pallas_attn import backends, boundary, call, checks
 from pallas_attn.backends import Backend
 from pallas_attn.cache import PagedKVCache, describe
 from pallas_attn.decode import tiling, xla
-from pallas_attn.decode.plan import DecodePlan, open_plan
-from pallas_attn.decode.schedule import Batch, Schedule, Tables
+from pallas_attn.decode.plan import DecodePlan, check_plan, open_plan
+from pallas_attn.decode.schedule import Schedule, Tables
 
 
 class _Keywords(call.Keywords, total=False):
@@ -83,7 +83,7 @@ def paged_decode(
       soft_cap: Replaces each logit x by `soft_cap * tanh(x / soft_cap)`.
       sinks: `[Hq]` logits that join each row's denominator once, with no value.
       return_lse: Whether to return the log-sum-exp too.
-      backend: "mosaic", "xla", or None for the fastest that can serve the call.
+      backend: "mosaic", "triton", "xla", or None for the fastest that can serve the call.
       layer: The layer to read, if the cache has a layer axis. It may be traced.
 
     Returns:
@@ -123,55 +123,49 @@ def paged_decode(
     split_size = checks.optional_count("split_size", split_size)
     max_kv_len = checks.optional_count("max_kv_len", max_kv_len)
 
-    schedule: Schedule | None = None
-    if isinstance(kv_lens_or_plan, DecodePlan):
-        schedule, tables = open_plan(kv_lens_or_plan, spec, num_q_heads, q_len, options.window)
-    else:
-        tables = Tables(checks.integers("kv_lens", kv_lens_or_plan))
-    checks.shape("kv_lens", tables.kv_lens, (size,), why="one for each request in q")
-    splitters = {"a plan": schedule, "num_splits": num_splits, "split_size": split_size}
+    plan = kv_lens_or_plan if isinstance(kv_lens_or_plan, DecodePlan) else None
+    if plan is not None:
+        check_plan(plan, spec, num_q_heads, q_len, options.window)
+    lens = checks.integers("kv_lens", kv_lens_or_plan) if plan is None else plan.kv_lens
+    checks.shape("kv_lens", lens, (size,), why="one for each request in q")
+    splitters = {"a plan": plan, "num_splits": num_splits, "split_size": split_size}
     if len(given := [name for name, value in splitters.items() if value is not None]) > 1:
         raise ValueError(f"{' and '.join(given)} each decide how to split. Pass only one.")
 
     capacity = table.shape[1] * spec.page_size
-    unfit = call.mosaic_unfit(spec, operands) or _too_large(size, q_len, capacity)
-    chosen = backends.choose("paged_decode", backend, options.target, unfit)
+    chosen = backends.choose("paged_decode", backend, options.target, _unfit(options, operands))
 
     if not q.size:
         out, lse = jnp.zeros((*rows, spec.value_dim), q.dtype), jnp.zeros(rows, jnp.float32)
     elif chosen == "xla":
-        out, lse = boundary.call(xla.decode, (options, split_size), operands, tables.kv_lens)
+        out, lse = boundary.call(xla.decode, (options, split_size), operands, lens)
     else:
-        from pallas_attn.decode import mosaic
-
-        schedule = schedule or _schedule(options, q, capacity, num_splits, split_size, max_kv_len)
-        out, lse = boundary.call(mosaic.decode, (options, schedule), operands, tables)
+        work, slot_bytes = (
+            tiling.fit(chosen, options, operands),
+            tiling.slot_bytes(options, operands),
+        )
+        schedule: Schedule
+        tables = Tables(lens)
+        if plan is not None:
+            schedule, tables = open_plan(plan, chosen, *work)
+        elif num_splits is not None:
+            schedule = tiling.with_num_splits(*work, capacity, num_splits, slot_bytes)
+        elif split_size is not None:
+            schedule = tiling.with_split_size(*work, capacity, split_size, slot_bytes)
+        else:
+            schedule = tiling.automatic(*work, capacity, max_kv_len)
+        kernel = backends.module("decode", chosen).decode
+        out, lse = boundary.call(kernel, (options, schedule), operands, tables)
     out = out.reshape(*rows, spec.value_dim)
     return (out, lse.reshape(rows)) if return_lse else out
 
 
-def _too_large(size: int, q_len: int, capacity: int) -> str | None:
-    if q_len > 8:
-        return f"it takes at most 8 query tokens per request, not {q_len}; paged_prefill takes more"
-    if capacity > 2**29 or size * capacity > 2**35:
-        return f"page_table spans {size} x {capacity} tokens, too many for its 32-bit schedule"
-    return None
-
-
-def _schedule(
-    options: call.Options,
-    q: jax.Array,
-    capacity: int,
-    num_splits: int | None,
-    split_size: int | None,
-    max_kv_len: int | None,
-) -> Schedule:
-    size, q_len, num_q_heads, head_dim = q.shape
-    batch = Batch(size, q_len, options.window, tiling.block_kv(options.spec))
-    workers = tiling.num_workers(options.spec, num_q_heads, q_len, options.target)
-    slot_bytes = q_len * num_q_heads * (head_dim + 2) * 4
-    if num_splits is not None:
-        return tiling.with_num_splits(batch, workers, capacity, num_splits, slot_bytes)
-    if split_size is not None:
-        return tiling.with_split_size(batch, workers, capacity, split_size, slot_bytes)
-    return tiling.automatic(batch, workers, capacity, max_kv_len)
+def _unfit(options: call.Options, operands: call.Operands) -> backends.Unfit:
+    size, q_len = operands.q.shape[:2]
+    capacity = operands.page_table.shape[1] * options.spec.page_size
+    unfit = call.unfit(options.spec, operands, tiling.too_large("page_table", size, capacity))
+    if q_len > 8 and not unfit["mosaic"]:
+        unfit["mosaic"] = (
+            f"it takes at most 8 query tokens per request, not {q_len}; paged_prefill takes more"
+        )
+    return unfit

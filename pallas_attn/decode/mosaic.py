@@ -1,4 +1,4 @@
-"""Paged decode in Mosaic GPU: an attention kernel, and a merge kernel if requests may be split.
+"""Paged and sparse decode in Mosaic GPU: an attention kernel, and a merge kernel if it may split.
 
 The attention grid is (worker, KV head, block of 64 query rows), with one block on each core for
 the whole launch. A block's warpgroups all walk their worker's pieces and tiles in the same order:
@@ -6,6 +6,8 @@ the whole launch. A block's warpgroups all walk their worker's pieces and tiles 
     attender  loads a piece's queries, runs the online softmax, and stores the result
     loader    looks up pages and copies tiles, running ahead across pieces
     widener   converts FP8 tiles to float16 (FP8 caches only)
+
+In sparse decode each row is a request as long as its selection, and the loader gathers and widens.
 
 They meet only at the rings of `hopper.pages`: a ring's producer signals `filled` and awaits
 `freed`, and its consumer does the reverse.
@@ -20,18 +22,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_attn import checks, masks
-from pallas_attn.call import Operands, Options, Results
+from pallas_attn import masks
+from pallas_attn.call import Operands, Options, Results, operand_dtype
 from pallas_attn.decode import tiling
 from pallas_attn.decode.mosaic_merge import merge_pieces
 from pallas_attn.decode.schedule import Balanced, Piece, Schedule, Tables
 from pallas_attn.decode.tiling import BLOCK_Q
-from pallas_attn.hopper import finish, pages, registers
+from pallas_attn.hopper import finish, pages, registers, selected
 from pallas_attn.hopper.attend import Attender, stage_queries
 from pallas_attn.hopper.launch import launch, run_roles
 from pallas_attn.hopper.pages import PageStream, Tile
 from pallas_attn.hopper.ring import swizzled
 from pallas_attn.hopper.rows import gather_rows
+from pallas_attn.hopper.selected import SelectedStream
 from pallas_attn.softmax import State
 
 Carry = TypeVar("Carry")
@@ -56,36 +59,40 @@ def decode(
 def _attend(options: Options, schedule: Schedule, operands: Operands, tables: Tables) -> Results:
     spec, q = options.spec, operands.q
     size, q_len, num_q_heads, head_dim = q.shape
-    rows, quantized = q_len * num_q_heads, spec.dtype == checks.FP8
+    rows, dtype, sparse = q_len * num_q_heads, operand_dtype(spec, q.dtype), operands.selection
+    block_kv = min(schedule.batch.block_kv, tiling.block_kv(spec))  # A plan may be another cache's.
+    if sparse:
+        buffers = selected.declare(spec, operands.cache, block_kv, dtype, depth=_DEPTH)
+    else:
+        buffers = pages.declare(spec, operands.cache, block_kv, depth=_DEPTH, wide_depth=1)
 
     def paged_decode(inputs: tuple[Operands, Tables], results: Results, scratch: Any) -> None:
         (refs, tables), (q_smem, buffers) = inputs, scratch
         layer = tuple(ref[()] for ref in refs.layer)
-        head = lax.axis_index("head")
-        stream = PageStream(spec, refs.cache, refs.page_table, layer, head, buffers)
+        parts = spec, refs.cache, refs.page_table, layer, lax.axis_index("head"), buffers
+        stream = PageStream(*parts)
+        if sparse:
+            interpret = options.target.interpret
+            stream = SelectedStream(*parts, selection_gmem=refs.selection, interpret=interpret)
         block = _Block(options, schedule, refs, tables, results, stream, q_smem, num_q_heads)
-        if quantized:
+        if buffers.widened:
             run_roles([block.attender, block.loader, block.widener], registers=(256, 80, 168))
         else:
             run_roles([block.attender, block.loader], registers=None)
 
     q = q.reshape(size, rows, head_dim)
     partial_rows = (schedule.num_slots, rows) if schedule.max_pieces > 1 else None
-    block_kv = min(schedule.batch.block_kv, tiling.block_kv(spec))  # A plan may be another cache's.
     return launch(
         paged_decode,
         (operands._replace(q=q), tables),
         outputs=Results.declare(options, q, partial_rows),
-        scratch=(
-            swizzled((BLOCK_Q, head_dim), jnp.float16 if quantized else q.dtype),
-            pages.declare(spec, operands.cache, block_kv, depth=_DEPTH, wide_depth=1),
-        ),
+        scratch=(swizzled((BLOCK_Q, head_dim), dtype), buffers),
         grid={
             "worker": schedule.num_workers,
             "head": spec.num_kv_heads,
             "rows": tiling.num_row_blocks(spec, num_q_heads, q_len),
         },
-        num_roles=3 if quantized else 2,
+        num_roles=3 if buffers.widened else 2,
         target=options.target,
     )
 
@@ -174,6 +181,8 @@ class _Block:
 
     @property
     def _capacity(self) -> int:
+        if self.refs.selection:
+            return int(self.refs.selection.indices.shape[1])
         return int(self.refs.page_table.shape[1]) * self.options.spec.page_size
 
     def _tiles(self, piece: Piece) -> tuple[jax.Array, jax.Array]:

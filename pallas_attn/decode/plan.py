@@ -6,6 +6,7 @@ import jax
 from jax.typing import ArrayLike
 
 from pallas_attn import backends, boundary, checks
+from pallas_attn.backends import Backend
 from pallas_attn.cache import PagedKVCache, describe
 from pallas_attn.call import check_groups
 from pallas_attn.decode import tiling
@@ -25,6 +26,7 @@ class DecodePlan:
     _tables: Tables
     _schedule: Balanced = dataclasses.field(metadata={"static": True})
     _heads: tuple[int, int] = dataclasses.field(metadata={"static": True})
+    _num_workers: int | None = dataclasses.field(metadata={"static": True})  # If it was given.
 
     @property
     def kv_lens(self) -> jax.Array:
@@ -76,13 +78,13 @@ def plan_decode(
         checks.optional_count("max_splits", max_splits),
     )
     tables = boundary.call(Balanced.tabulate, schedule, lens)
-    return DecodePlan(tables, schedule, (num_q_heads, spec.num_kv_heads))
+    return DecodePlan(tables, schedule, (num_q_heads, spec.num_kv_heads), workers)
 
 
-def open_plan(
+def check_plan(
     plan: DecodePlan, spec: CacheSpec, num_q_heads: int, q_len: int, window: int | None
-) -> tuple[Balanced, Tables]:
-    """Returns a plan's schedule and tables, if it was made for a call like this one."""
+) -> None:
+    """Requires a plan that was made for a call like this one."""
     schedule, (plan_q_heads, plan_kv_heads) = plan._schedule, plan._heads
     for name, planned, called in (
         ("q_len", schedule.batch.q_len, q_len),
@@ -96,4 +98,14 @@ def open_plan(
                 f"The plan was made for {name} {planned}, but this call has {called}. Make "
                 "another with plan_decode; under shard_map, make it inside."
             )
-    return schedule, plan._tables
+
+
+def open_plan(
+    plan: DecodePlan, kernel: Backend, batch: Batch, workers: int
+) -> tuple[Balanced, Tables]:
+    """Returns a plan's schedule and tables, for a kernel with the given tiles and workers."""
+    if kernel == "mosaic":
+        return plan._schedule, plan._tables
+    # Triton needs no tables, so its own tiles and workers can replace those they were made for.
+    schedule = Balanced(batch, plan._num_workers or workers, plan._schedule.max_splits)
+    return schedule, Tables(plan.kv_lens)

@@ -11,7 +11,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -53,7 +53,7 @@ class MergeJob(NamedTuple):
 class Tables(NamedTuple):
     """The arrays that a schedule reads. Only a large `Balanced` batch has the last three."""
 
-    kv_lens: Any  # [B]
+    kv_lens: Any  # [B], or None if a `Static` schedule's requests all have its `max_kv_len`.
     starts: Any = None  # [B + 1]: where each request starts on the line, and where it ends.
     first_requests: Any = None  # [workers]: the request in which each worker's share starts.
     longest: Any = None  # []: the tiles of the longest request, if `max_splits` needs them.
@@ -97,6 +97,7 @@ class Balanced:
     batch: Batch
     num_workers: int
     max_splits: int | None = None
+    is_balanced: ClassVar[bool] = True
 
     @property
     def max_kv_len(self) -> int:
@@ -228,9 +229,15 @@ class Static:
     max_kv_len: int
     max_pieces: int
     split_size: int | None = None
+    is_balanced: ClassVar[bool] = False
 
     @property
-    def _stride(self) -> int:
+    def unit(self) -> int:
+        """Cuts fall on the multiples of so many keys."""
+        return self.split_size or self.batch.block_kv
+
+    @property
+    def stride(self) -> int:
         """Turns per request. A factor shared with the workers would starve most of them."""
         if self.num_slots <= self.max_workers:
             return self.max_pieces
@@ -252,16 +259,17 @@ class Static:
         """One job for each request."""
         return self.batch.size
 
+    def _length(self, tables: Tables, request: jax.Array) -> jax.Array:
+        return jnp.int32(self.max_kv_len) if tables.kv_lens is None else tables.kv_lens[request]
+
     def _cuts(self, kv_len: jax.Array) -> tuple[jax.Array, jax.Array | int, jax.Array]:
         """Returns where a request's first piece starts, the pieces' size, and their number."""
-        kv_len = jnp.clip(kv_len, 0, self.max_kv_len)
+        units = dataclasses.replace(self.batch, block_kv=self.unit)
+        first, count = units.live_tiles(jnp.clip(kv_len, 0, self.max_kv_len))
         if self.split_size is not None:
-            tiling = dataclasses.replace(self.batch, block_kv=self.split_size)
-            first, count = tiling.live_tiles(kv_len)
-            return first * self.split_size, self.split_size, count
-        first, tiles = self.batch.live_tiles(kv_len)
-        run = cdiv(tiles, self.max_pieces)
-        return first * self.batch.block_kv, run * self.batch.block_kv, cdiv(tiles, run)
+            return first * self.unit, self.unit, count
+        run = cdiv(count, self.max_pieces)
+        return first * self.unit, run * self.unit, cdiv(count, run)
 
     def for_each_piece(
         self, tables: Tables, worker: jax.Array, run: Callable[[Piece, Carry], Carry], carry: Carry
@@ -270,8 +278,8 @@ class Static:
 
         def visit(state: tuple[jax.Array, Carry]) -> tuple[jax.Array, Carry]:
             turn, carry = state
-            request, split = lax.div(turn, self._stride), lax.rem(turn, self._stride)
-            kv_len = jnp.maximum(tables.kv_lens[request], 0)
+            request, split = lax.div(turn, self.stride), lax.rem(turn, self.stride)
+            kv_len = jnp.maximum(self._length(tables, request), 0)
             origin, size, count = self._cuts(kv_len)
             start = origin + split * size
             slot = jnp.where(count == 1, -1, request * self.max_pieces + split)
@@ -279,12 +287,12 @@ class Static:
             carry = lax.cond(split < count, lambda: run(piece, carry), lambda: carry)
             return turn + self.num_workers, carry
 
-        turns = self.batch.size * self._stride
+        turns = self.batch.size * self.stride
         return lax.while_loop(lambda state: state[0] < turns, visit, (worker, carry))[-1]
 
     def merge_job(self, tables: Tables, job: jax.Array) -> MergeJob:
         """Returns merge job number `job`."""
-        return MergeJob(job, job * self.max_pieces, self._cuts(tables.kv_lens[job])[-1])
+        return MergeJob(job, job * self.max_pieces, self._cuts(self._length(tables, job))[-1])
 
 
 Schedule = Balanced | Static

@@ -3,10 +3,12 @@
 import dataclasses
 
 from pallas_attn import masks
-from pallas_attn.backends import Target
+from pallas_attn.backends import Backend, Target
+from pallas_attn.call import Operands, Options
 from pallas_attn.decode.schedule import SURCHARGE, Balanced, Batch, Schedule, Static
 from pallas_attn.layouts import CacheSpec
 from pallas_attn.masks import ceil_div
+from pallas_attn.portable import tiling as portable
 
 BLOCK_Q = 64  # WGMMA fixes the rows of a matmul at 64.
 _SHORT_TILE = 64
@@ -32,14 +34,42 @@ def num_workers(spec: CacheSpec, num_q_heads: int, q_len: int, target: Target) -
     return max(target.num_cores // blocks, 1)
 
 
+def fit(kernel: Backend, options: Options, operands: Operands) -> tuple[Batch, int]:
+    """Returns the batch in a kernel's tiles, and the workers that fit in one wave of it."""
+    spec, target, (size, q_len, num_q_heads, _) = options.spec, options.target, operands.q.shape
+    if kernel == "mosaic":
+        keys = block_kv(spec) if operands.selection is None else _SHORT_TILE
+        workers = num_workers(spec, num_q_heads, q_len, target)
+    else:
+        rows = q_len * num_q_heads // spec.num_kv_heads
+        tiling = portable.describe(options, operands, rows).tiling
+        blocks = spec.num_kv_heads * ceil_div(rows, tiling.block_q)
+        keys, workers = tiling.block_kv, max(tiling.blocks_per_core * target.num_cores // blocks, 1)
+    return Batch(size, q_len, options.window, keys), workers
+
+
+def too_large(name: str, size: int, capacity: int) -> str | None:
+    """Says why no schedule can serve so many requests of so many keys, or returns None."""
+    if capacity > 2**29 or size * capacity > 2**35:
+        return f"{name} spans {size} x {capacity} tokens, too many for its 32-bit schedule"
+    return None
+
+
+def slot_bytes(options: Options, operands: Operands) -> int:
+    """Returns the size of one piece's partial result."""
+    _, q_len, num_q_heads, _ = operands.q.shape
+    return int(q_len * num_q_heads * (options.spec.value_dim + 2) * 4)
+
+
 def automatic(batch: Batch, workers: int, capacity: int, max_kv_len: int | None) -> Schedule:
     """Chooses a schedule for plain lengths. `capacity` is the page table's width in tokens."""
     longest = masks.max_live_keys(min(capacity, max_kv_len or capacity), batch.q_len, batch.window)
     tiles = ceil_div(longest, batch.block_kv)
     if tiles <= _TILES_PER_MERGE or workers == 1:
         return Static(batch, workers, capacity, max_pieces=1)
-    if batch.size * (ceil_div(longest, _SHORT_TILE) + SURCHARGE) <= workers:
-        batch = dataclasses.replace(batch, block_kv=_SHORT_TILE)  # Each tile gets a worker.
+    short = min(batch.block_kv, _SHORT_TILE)
+    if batch.size * (ceil_div(longest, short) + SURCHARGE) <= workers:
+        batch = dataclasses.replace(batch, block_kv=short)  # Each tile gets a worker.
     # More workers than tiles would only idle. The hint is not trusted here: it may be too low.
     most_tiles = ceil_div(masks.max_live_keys(capacity, batch.q_len, batch.window), batch.block_kv)
     return Balanced(batch, min(workers, batch.size * (most_tiles + SURCHARGE)))

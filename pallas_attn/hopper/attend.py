@@ -14,20 +14,13 @@ from pallas_attn import softmax
 from pallas_attn.hopper.pages import PageStream, Tile
 from pallas_attn.hopper.registers import COLUMNS, WGMMA, WIDE, empty_state, iota, spread
 from pallas_attn.hopper.rows import any_in_warp
-from pallas_attn.softmax import LOG2E, State, per_row
-
-# float16 loses precision below 2^-14 and has room up to 2^15. So weights, which are at most 1,
-# are multiplied by 2^14 first, and so are queries, once each row's largest is near 1.
-_FLOAT16_BOOST = 14
+from pallas_attn.softmax import FLOAT16_BOOST, LOG2E, TANH_SERIES, State, per_row
 
 # Up to this exponent, one multiply-add is as good as subtracting the maximum first.
 _FUSED_LIMIT = 128.0
 
 _TINY = float(jnp.finfo(jnp.float32).tiny)
 _CHUNK = 64  # The fewest keys that a WGMMA takes from a swizzled tile.
-
-# tanh(y) / y as a series in y^2, highest power first. It is good to float32 for |y| < 1/2.
-_TANH_SERIES = (21844 / 6081075, -1382 / 155925, 62 / 2835, -17 / 315, 2 / 15, -1 / 3, 1.0)
 
 
 class Running(NamedTuple):
@@ -61,7 +54,7 @@ def stage_queries(q: jax.Array, q_smem: Any, scale: Any, *, positive: bool = Fal
     if q.dtype != q_smem.dtype:
         largest = jnp.abs(q).max(axis=1).astype(jnp.float32)
         exponent = lax.bitcast_convert_type(largest, jnp.int32) >> 23
-        exponent = jnp.maximum(exponent - _FLOAT16_BOOST, 1)
+        exponent = jnp.maximum(exponent - FLOAT16_BOOST, 1)
         scale *= lax.bitcast_convert_type(exponent << 23, jnp.float32)
         inverse = lax.bitcast_convert_type((254 - exponent) << 23, jnp.float32)
         q *= spread(WIDE, inverse.astype(q.dtype), q)
@@ -110,7 +103,7 @@ class Attender:
 
     @property
     def _boost(self) -> int:
-        return _FLOAT16_BOOST if self.q_smem.dtype == jnp.float16 else 0
+        return FLOAT16_BOOST if self.q_smem.dtype == jnp.float16 else 0
 
     def start(self) -> Running:
         """Returns the running state of no keys."""
@@ -217,12 +210,15 @@ class Attender:
         closed = cap - 2 * cap * jnp.square(lax.rsqrt(growth + 1))
         # The closed form cancels near 0, where its error would grow with the cap.
         square = jnp.square(logits * (1 / cap))
-        series: Any = _TANH_SERIES[0]
-        for term in _TANH_SERIES[1:]:
+        series: Any = TANH_SERIES[0]
+        for term in TANH_SERIES[1:]:
             series = series * square + term
         return jnp.where(square < 0.25, logits * series, closed)
 
     def _mask(self, tile: Tile, logits: jax.Array) -> jax.Array:
+        if (live_smem := self.stream.live_keys(tile)) is not None:
+            return jnp.where(_per_key(live_smem, logits) > 0, logits, -jnp.inf)
+
         def masked() -> jax.Array:
             # Bits 1 and 2 of a column are the lane's. With those moved over to the edges, each
             # comparison is with a constant and needs no register.

@@ -69,6 +69,7 @@ class Buffers(NamedTuple):
     raw_scales: dict[Side, Any]  # [depth, copies, tokens]. They travel with the K tile.
     scales: TokenScales  # One slot more than `widened`: the softmax reads them after K is freed.
     lost: Any  # [recent steps, loading warps]: the last step so far at which a page was bad.
+    live: Any = None  # Like a scale: 1 for each key that counts, if no range says so.
 
 
 def declare(
@@ -214,19 +215,22 @@ class PageStream:
             ring.free(tile.step)
 
     def _prepare_scales(self, tile: Tile, slot: jax.Array) -> None:
-        size, scales = self._copy_size, self.buffers.scales
+        size = self._copy_size
         layout = registers.vector_layout(size)
         for side, raw_smem in self.buffers.raw_scales.items():
             for i in range(self.block_kv // size):
                 raw = plgpu.load(raw_smem.at[slot, i, :size], layout=layout, optimized=False)
-                to = (self._scale_slot(tile.step), pl.ds(i * size, size))
-                if side == "k":
-                    store_small(scales.k.at[to], raw)
-                    continue
                 keys = tile.origin + i * size + registers.iota((size,), 0, layout)
-                scale = jnp.where(within(keys, tile.start, tile.stop), raw + MIN_SCALE, 1.0)
-                store_small(scales.log_v.at[to], jnp.log(scale))
-                store_small(scales.inverse_v.at[to], 1 / scale)
+                to = (self._scale_slot(tile.step), pl.ds(i * size, size))
+                self._store_scales(side, to, raw, within(keys, tile.start, tile.stop))
+
+    def _store_scales(self, side: Side, to: Any, raw: jax.Array, live: jax.Array) -> None:
+        scales = self.buffers.scales
+        if side == "k":
+            return store_small(scales.k.at[to], raw)
+        scale = jnp.where(live, raw + MIN_SCALE, 1.0)
+        store_small(scales.log_v.at[to], jnp.log(scale))
+        store_small(scales.inverse_v.at[to], 1 / scale)
 
     def _clear_dead_values(self, tile: Tile, v_smem: Any) -> None:
         """A zero weight does not cancel a NaN, so values outside the live range become 0."""
@@ -262,6 +266,11 @@ class PageStream:
         slot = self._scale_slot(tile.step)
         return TokenScales(*(None if x is None else x.at[slot] for x in self.buffers.scales))
 
+    def live_keys(self, tile: Tile) -> Any:
+        """Attender: returns a reference to a tile's mask, if it brings one."""
+        live_smem = self.buffers.live
+        return None if live_smem is None else live_smem.at[self._scale_slot(tile.step)]
+
     def head_scale(self, side: Side) -> jax.Array | float:
         """Attender: returns the scale that all of this head's tokens share."""
         scale = scale_of(self.cache_gmem, side)
@@ -278,6 +287,9 @@ class PageStream:
         """Attender: says whether the layer was bad, or a page in these steps, just taken."""
         recent = self.buffers.lost.at[self._lost_slot(last)]
         lost = functools.reduce(jnp.maximum, (recent[i] for i in range(recent.shape[0]))) >= first
+        return self._or_bad_layer(lost)
+
+    def _or_bad_layer(self, lost: jax.Array) -> jax.Array:
         for given, used in zip(self.layer, self._layer_index, strict=True):
             lost |= given != used
         return lost

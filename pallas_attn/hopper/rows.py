@@ -22,13 +22,14 @@ from pallas_attn.hopper.versions import READ_ONLY
 
 
 def gather_rows(ref: Any, rows: jax.Array, layout: Any, *, interpret: bool) -> jax.Array:
-    """Returns `ref[rows]` in the given layout, for a contiguous `[N]` or `[N, D]` reference."""
+    """Returns `ref[rows]` for a contiguous reference, seen as `[N]` or `[N, D]` like the layout."""
+    columns = ref.shape[-1:] if _has_columns(layout.to_mgpu()) else ()
     if interpret:
-        return ref[...][rows]
-    shape = (len(rows), *ref.shape[1:])
+        return ref[...].reshape(-1, *columns)[rows]
+    shape = (len(rows), *columns)
 
     @plgpu.inline_mgpu(
-        arg_types=(READ_ONLY, layout.reduce(1) if ref.ndim == 2 else layout),
+        arg_types=(READ_ONLY, layout.reduce(1) if columns else layout),
         return_type=plgpu.ShapeDtypeStruct(shape, ref.dtype, layout),
     )
     def gather(_: Any, memref: Any, rows: Any) -> Any:
@@ -123,16 +124,20 @@ def _own_rows(rows: Any) -> list[Any]:
     return [vector.extract(register, [], [0]) for register in rows.registers.flat]
 
 
+def _has_columns(layout: Any) -> bool:
+    return len(layout.base_tile_shape) == 2
+
+
 def _pointers(memref: Any, row: Any, layout: Any) -> Iterator[Any]:
     """Yields this thread's addresses in a row, whose vectors go to neighbouring lanes in turn."""
-    i64, (_, *columns) = ir.IntegerType.get_signless(64), memref.type.shape
+    i64, columns = ir.IntegerType.get_signless(64), memref.type.shape[-1]
     offset, steps = arith.extui(i64, row), range(1)
-    if columns:
+    if _has_columns(layout):
         stride, size = layout.base_tile_shape[-1], layout.vector_length
         lane = arith.remui(arith.extui(i64, mgpu.thread_idx()), mgpu.c(stride // size, i64))
-        offset = arith.muli(offset, mgpu.c(columns[0], i64))
+        offset = arith.muli(offset, mgpu.c(columns, i64))
         offset = arith.addi(offset, arith.muli(lane, mgpu.c(size, i64)))
-        steps = range(0, columns[0], stride)
+        steps = range(0, columns, stride)
     element, in_global_memory = memref.type.element_type, ir.Type.parse("!llvm.ptr<1>")
     first = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(memref), [offset], element)
     for column in steps:

@@ -6,7 +6,7 @@ from jax.typing import ArrayLike
 
 from pallas_attn import backends, boundary, checks
 from pallas_attn.backends import Backend
-from pallas_attn.kda import arguments, chunked, xla
+from pallas_attn.kda import arguments, chunked
 from pallas_attn.kda.arguments import Keywords, StateLayout
 from pallas_attn.kda.call import Heads, Operands, Options
 
@@ -63,7 +63,7 @@ def kda_packed_decode(
       softplus_threshold: Where `c * x` passes this, `softplus(x)` is x.
       state_layout: "vk", or "kv" for a pool of `[slots, HV, K, V]`.
       layer: The layer to update, if `state` has a leading layer axis. It may be traced.
-      backend: "mosaic", "xla", or None for the fastest that can serve the call.
+      backend: "mosaic", "triton", "xla", or None for the fastest that can serve the call.
 
     Returns:
       The output `[B, HV, V]` in the dtype of `mixed_qkv`, and the updated pool.
@@ -202,14 +202,18 @@ def kda_prefill(
     )
     options, operands = arguments.check_call(pool, projections, a, b, indices, keywords)
     if backend is not None:  # With no kernel to fall back from, there is nothing to warn of.
-        backends.choose("kda_prefill", backend, options.target, "it has no KDA prefill kernel")
+        reason = "it has no KDA prefill kernel"
+        backends.choose(
+            "kda_prefill", backend, options.target, {"mosaic": reason, "triton": reason}
+        )
     return boundary.call(chunked.prefill, options, operands, pool.state, offsets, fresh)
 
 
-def _unfit(heads: Heads) -> str | None:
-    if {heads.k_dim, heads.v_dim} <= {64, 128, 256}:
-        return None
-    return f"it needs K and V of 64, 128 or 256, not {heads.k_dim} and {heads.v_dim}"
+def _unfit(heads: Heads) -> backends.Unfit:
+    sizes, given = {heads.k_dim, heads.v_dim}, f"not {heads.k_dim} and {heads.v_dim}"
+    mosaic = None if sizes <= {64, 128, 256} else f"it needs K and V of 64, 128 or 256, {given}"
+    triton = None if max(sizes) <= 1024 else f"it needs K and V of at most 1024, {given}"
+    return {"mosaic": mosaic, "triton": triton}
 
 
 def _decode(
@@ -220,10 +224,5 @@ def _decode(
         return jnp.zeros(shape, operands.tokens.v.dtype), state
     if operands.tokens.b.ndim == 2:
         operands = operands._replace(tokens=jax.tree.map(lambda x: x[:, None], operands.tokens))
-    if backend == "xla":
-        out, state = boundary.call(xla.decode, options, operands, state)
-    else:
-        from pallas_attn.kda import mosaic
-
-        out, state = boundary.call(mosaic.decode, options, operands, state)
+    out, state = boundary.call(backends.module("kda", backend).decode, options, operands, state)
     return out.reshape(shape), state

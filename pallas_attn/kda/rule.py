@@ -9,7 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-_NORM_EPSILON = 1e-6
+NORM_EPSILON = 1e-6
+
+# A slow decay acts on the same entry thousands of times, and so multiplies any bias in its last
+# bits. A GPU's exponential has one, and so has the logarithm of a rounded 1 + x. Series have none.
+EXP_SERIES = tuple(1 / math.factorial(n) for n in range(5, -1, -1))  # For |x| < 1/8.
+ATANH_SERIES = tuple(2 / n for n in range(15, 0, -2))  # 2 atanh(z) / z in z^2, for |z| <= 1/3.
 
 
 class Raw(NamedTuple):
@@ -56,7 +61,7 @@ class Activations:
             lambda x: x.astype(jnp.float32), (raw, parameters)
         )
         if self.l2norm:
-            q, k = (x * lax.rsqrt((x * x).sum() + _NORM_EPSILON) for x in (q, k))
+            q, k = (x * lax.rsqrt((x * x).sum() + NORM_EPSILON) for x in (q, k))
         q *= self.scale if scale is None else self.scale * scale
         log_decay = self._log_decay(a + dt_bias, jnp.exp(a_log))
         return Token(q, k, v, _decay(log_decay), lax.logistic(b))
@@ -71,25 +76,21 @@ class Activations:
         )
 
 
-# A slow decay acts on the same entry thousands of times, and so multiplies any bias in its last
-# bits. A GPU's exponential has one, and so has the logarithm of a rounded 1 + x. Series have none.
-
-
 def _decay(g: jax.Array) -> jax.Array:
     """Returns e^g for g <= 0."""
-    series = _polynomial([1 / math.factorial(n) for n in range(6)], g)
+    series = _polynomial(EXP_SERIES, g)
     return jnp.where(g > -1 / 8, series, jnp.exp(g))
 
 
 def _log1p(x: jax.Array) -> jax.Array:
     """Returns ln(1 + x) for x in [0, 1], as 2 atanh(x / (2 + x)). Mosaic has no log1p."""
     z = x / (2 + x)
-    return z * _polynomial([2 / n for n in range(1, 16, 2)], z * z)
+    return z * _polynomial(ATANH_SERIES, z * z)
 
 
-def _polynomial(coefficients: list[Any], x: jax.Array) -> jax.Array:
-    """Evaluates it by Horner's rule. The constant comes first."""
-    return functools.reduce(lambda total, c: total * x + c, reversed(coefficients))
+def _polynomial(coefficients: tuple[Any, ...], x: jax.Array) -> jax.Array:
+    """Evaluates it by Horner's rule. The highest power comes first."""
+    return functools.reduce(lambda total, c: total * x + c, coefficients)
 
 
 @dataclasses.dataclass(frozen=True)

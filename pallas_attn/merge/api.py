@@ -5,7 +5,6 @@ from jax.typing import ArrayLike
 
 from pallas_attn import backends, boundary, checks
 from pallas_attn.backends import Backend
-from pallas_attn.merge import xla
 
 
 def merge_states(
@@ -19,7 +18,7 @@ def merge_states(
     Args:
       outs: `[S, ..., D]` normalised outputs: bfloat16, float16 or float32.
       lses: `[S, ...]` natural log-sum-exps, as `return_lse=True` gives them.
-      backend: "mosaic", "xla", or None for the fastest that can serve the call.
+      backend: "mosaic", "triton", "xla", or None for the fastest that can serve the call.
 
     Returns:
       The output `[..., D]` in the dtype of `outs`, and the float32 log-sum-exp `[...]`.
@@ -35,9 +34,7 @@ def merge_states(
         raise ValueError(f"outs must have shape [S, ..., D] with S >= 1, got {list(outs.shape)}.")
     checks.shape("lses", lses, outs.shape[:-1], why="outs without its last axis")
     target, head_dim = backends.current_target(), outs.shape[-1]
-    unfit = None if head_dim in (64, 128, 256) else f"it needs D of 64, 128 or 256, not {head_dim}"
-    if backends.choose("merge_states", backend, target, unfit) == "xla" or not outs.size:
-        return boundary.call(xla.merge, None, outs, lses)
-    from pallas_attn.merge import mosaic
-
-    return boundary.call(mosaic.merge, target, outs, lses)
+    size = None if head_dim in (64, 128, 256) else f"it needs D of 64, 128 or 256, not {head_dim}"
+    chosen = backends.choose("merge_states", backend, target, {"mosaic": size, "triton": None})
+    merge = backends.module("merge", chosen if outs.size else "xla").merge
+    return boundary.call(merge, target, outs, lses)

@@ -4,9 +4,10 @@ import jax
 import jax.numpy as jnp
 
 from pallas_attn import softmax
+from pallas_attn.backends import Target
 
 
-def merge(_: None, outs: jax.Array, lses: jax.Array) -> tuple[jax.Array, jax.Array]:
+def merge(_: Target, outs: jax.Array, lses: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns the merged output and log-sum-exp."""
     parts = softmax.from_result(outs, lses)
     row_max = parts.row_max.max(axis=0)

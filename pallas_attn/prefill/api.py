@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from pallas_attn import backends, boundary, call, checks
 from pallas_attn.backends import Backend
 from pallas_attn.cache import PagedKVCache, describe
-from pallas_attn.prefill import arguments, xla
+from pallas_attn.prefill import arguments
 from pallas_attn.prefill.requests import MAX_TOKENS, Batch, Lengths
 
 
@@ -91,7 +91,7 @@ def prefill(
       soft_cap: Replaces each logit x by `soft_cap * tanh(x / soft_cap)`.
       sinks: `[Hq]` logits that join each live row's denominator once, with no value.
       return_lse: Whether to return the log-sum-exp too.
-      backend: "mosaic", "xla", or None for the fastest that can serve the call.
+      backend: "mosaic", "triton", "xla", or None for the fastest that can serve the call.
 
     Returns:
       The output, with q's dtype and leading shape. With `return_lse`, also the natural
@@ -224,10 +224,10 @@ def paged_prefill(
     return _run(chosen, options, batch, operands, Lengths(offsets, kv_lens=lens))
 
 
-def _unfit(options: call.Options, operands: call.Operands) -> str | None:
-    if (rows := operands.q.size // options.spec.head_dim) > 2**30:
-        return f"q has {rows} rows, too many for its 32-bit schedule"
-    return call.mosaic_unfit(options.spec, operands)
+def _unfit(options: call.Options, operands: call.Operands) -> backends.Unfit:
+    rows = operands.q.size // options.spec.head_dim
+    too_large = f"q has {rows} rows, too many for its 32-bit schedule" if rows > 2**30 else None
+    return call.unfit(options.spec, operands, too_large)
 
 
 def _run(
@@ -238,9 +238,7 @@ def _run(
     if not q.size or not batch.size:
         out, lse = jnp.zeros(shape, q.dtype), jnp.full(rows, -jnp.inf, jnp.float32)
     else:
-        run = xla.prefill
-        if backend == "mosaic":
-            from pallas_attn.prefill.mosaic import prefill as run
+        run = backends.module("prefill", backend).prefill
         operands = operands._replace(q=q.reshape(-1, *q.shape[-2:]))
         out, lse = boundary.call(run, (options, batch), operands, lengths)
     return (out.reshape(shape), lse.reshape(rows)) if options.return_lse else out.reshape(shape)

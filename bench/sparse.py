@@ -1,0 +1,121 @@
+"""The sparse decode cases, and the implementations that are timed on them."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import pallas_attn as pa
+from bench.case import (
+    Case,
+    Contender,
+    forced,
+    plain_read,
+    random_cache,
+    normal,
+    shuffled_table,
+    token_bytes,
+)
+
+
+class Inputs(NamedTuple):
+    """The arguments of `sparse_decode`."""
+
+    q: jax.Array
+    cache: pa.PagedKVCache
+    page_table: jax.Array
+    indices: jax.Array
+    request_ids: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Sparse(Case):
+    """Each row has a request of its own, and selects distinct tokens of it in random order."""
+
+    page_size: int
+    rows: int
+    selected: int
+    tokens: int
+    dtype: Any = jnp.float16
+    fp8: bool = False
+
+    @property
+    def live_bytes(self) -> int:
+        """The bytes of keys, values and scales that attention must read."""
+        return self.rows * self.selected * token_bytes(self, self.dtype, fp8=self.fp8)
+
+    def inputs(self) -> Inputs:
+        """The pool holds the requests' pages and no others."""
+        rng, pages = np.random.default_rng(0), np.full(self.rows, -(-self.tokens // self.page_size))
+        indices = np.stack([rng.permutation(self.tokens)[: self.selected] for _ in pages])
+        return Inputs(
+            normal(0, (self.rows, self.heads[0], self.head_dim), self.dtype),
+            random_cache(self, int(pages.sum()), self.dtype, fp8=self.fp8),
+            shuffled_table(pages),
+            jnp.asarray(indices, jnp.int32),
+            jnp.asarray(rng.permutation(self.rows), jnp.int32),
+        )
+
+    def reference(self) -> Callable[[Inputs], jax.Array]:
+        """The XLA back end."""
+        return lambda inputs: _ours(inputs._replace(q=inputs.q.astype(jnp.float32)), backend="xla")
+
+    def contenders(self, *, on_gpu: bool) -> dict[str, Contender | str]:
+        """Each back end, a plain gather and a plain read."""
+        found: dict[str, Contender | str] = {"ours": Contender(_ours)}
+        if on_gpu:
+            found |= forced(
+                lambda name: Contender(functools.partial(_ours, backend=name)),
+                "mosaic",
+                "triton",
+                "xla",
+            )
+        if not self.fp8:
+            found["XLA gather"] = Contender(_xla_gather, is_peer=True)
+        return found | {"read": plain_read(self.live_bytes)}
+
+
+def _ours(inputs: Inputs, **options: Any) -> jax.Array:
+    return pa.sparse_decode(*inputs, **options)
+
+
+def _xla_gather(inputs: Inputs) -> jax.Array:
+    """Takes every index to be valid."""
+    q, cache, table, indices, request_ids = inputs
+    columns, offsets = divmod(indices, cache.page_size)
+    pages = table[request_ids[:, None], columns]
+    k, v = cache.k[pages, offsets], cast(jax.Array, cache.v)[pages, offsets]
+    grouped = q.reshape(len(q), k.shape[2], -1, q.shape[2])
+    scores = jnp.einsum("rhgd,rshd->rhgs", grouped, k, preferred_element_type=jnp.float32)
+    weights = jax.nn.softmax(scores * q.shape[2] ** -0.5)
+    return jnp.einsum("rhgs,rshd->rhgd", weights.astype(q.dtype), v).reshape(q.shape)
+
+
+def _sparse(rows: int, flashinfer: float, target: float) -> Sparse:
+    case = Sparse("sparse", f"{rows} x 2051 of 8192", (6, 1), 256, 784, rows, 2051, 8192)
+    return dataclasses.replace(case, recorded=("FlashInfer", flashinfer), target=target)
+
+
+def _other(rows: int, heads: tuple[int, int], head_dim: int, *, fp8: bool = False) -> Sparse:
+    kind = "FP8" if fp8 else "bf16"
+    name = f"{rows} x 2048 of 8192, heads {heads[0]}/{heads[1]}, D {head_dim}, {kind}"
+    return Sparse("other sparse", name, heads, head_dim, 16, rows, 2048, 8192, jnp.bfloat16, fp8)
+
+
+CASES = [
+    _sparse(1, 11.2, 8),
+    _sparse(4, 13.3, 10),
+    _sparse(8, 17.7, 14),
+    _sparse(16, 23.4, 19),
+    _other(128, (16, 2), 256),
+    _other(32, (32, 8), 128),
+    _other(32, (64, 8), 64),
+    _other(32, (32, 8), 128, fp8=True),
+]
+
+# For a machine with no GPU.
+SMALL_CASES = [Sparse("sparse", "2 x 67 of 1000", (6, 1), 256, 784, 2, 67, 1000)]

@@ -1,0 +1,138 @@
+"""The online softmax of a block of query rows over a range of keys."""
+
+import triton
+import triton.language as tl
+
+from pallas_attn import softmax
+from pallas_attn.call import Operands
+from pallas_attn.portable import keys
+from pallas_attn.portable.arithmetic import INF, LOG2E, NAN, polynomial, within
+from pallas_attn.portable.keys import Range, Source
+from pallas_attn.portable.states import NO_LOGIT, row_pointers
+from pallas_attn.softmax import State
+
+_BOOST = tl.constexpr(softmax.FLOAT16_BOOST)
+_TANH_SERIES = tl.constexpr(softmax.TANH_SERIES)
+_TINY = tl.constexpr(2.0**-126)
+_LEAST_UNIT = tl.constexpr(2.0**-100)  # Its inverse, boosted, is still a float32.
+
+
+@triton.jit
+def visible_keys(
+    kv_len: tl.tensor, q_len: tl.tensor, token: tl.tensor, window: tl.constexpr
+) -> Range:
+    """`masks.visible_keys`."""
+    stop = tl.maximum(kv_len - (q_len - 1) + token, 0)
+    return Range(stop * 0 if window is None else tl.maximum(stop - window, 0), stop)
+
+
+@triton.jit
+def attend(
+    call: Operands,
+    source: Source,
+    rows: tl.tensor,
+    span: Range,
+    visible: Range,
+    shared: Range,
+    lost: tl.tensor,
+    static: tl.constexpr,
+) -> State:
+    """Returns the state of the given rows of q, of which the negative ones do not exist.
+
+    `span` holds all keys that any row sees, `visible` those of each row, and `shared` some that
+    all rows see. The state is NaN if keys are `lost`, or turn out to be.
+    """
+    block_kv: tl.constexpr = static.tiling.block_kv
+    dtype: tl.constexpr = tl.dtype(static.dtype)
+    boost: tl.constexpr = 2.0**_BOOST if dtype == tl.float16 else 1.0
+    q, scale = _load_queries(call, source, rows, static)
+    # With no cap the scale, which is positive, waits until the maximum has been subtracted.
+    pending = scale if static.options.soft_cap is None else tl.full(rows.shape, 1, tl.float32)
+    gain = pending * LOG2E
+
+    acc = tl.zeros((static.tiling.block_q, static.v.block), tl.float32)
+    row_max = tl.full(rows.shape, NO_LOGIT, tl.float32)
+    row_sum = tl.zeros(rows.shape, tl.float32)
+    residue = tl.zeros(rows.shape, tl.float32)  # What rounding took from `row_sum`.
+    unit = tl.full(rows.shape, 1, tl.float32)  # `acc` counts in multiples of this.
+    stop = tl.where(span.start < span.stop, tl.cdiv(span.stop, block_kv), 0)
+    if static.tiling.ahead:
+        page, token, live = keys.look(call, source, span.start // block_kv * block_kv, span, static)
+    for step in tl.range(span.start // block_kv, stop, num_stages=static.num_stages):
+        origin = step * block_kv
+        if static.tiling.ahead:
+            tile = keys.place(call, source, origin, span, page, token, live, static)
+            page, token, live = keys.look(call, source, origin + block_kv, span, static)
+        else:
+            page, token, live = keys.look(call, source, origin, span, static)
+            tile = keys.place(call, source, origin, span, page, token, live, static)
+        k = keys.load(call.cache.k, source, tile, span, static.k, static)
+        logits = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if static.k.scale_rank == 3:
+            logits *= keys.token_scales(call.cache.k_scale, source, tile, static)
+        if static.options.soft_cap is not None:
+            logits = _cap(logits * scale[:, None], static.options.soft_cap)
+        if static.selected > 0:
+            logits = tl.where(tile.live[None, :], logits, -INF)
+        elif (origin < shared.start) | (origin + block_kv > shared.stop):
+            seen = within(tile.keys[None, :], visible.start[:, None], visible.stop[:, None])
+            logits = tl.where(seen, logits, -INF)
+
+        new_max = tl.maximum(row_max, tl.max(logits, axis=1))
+        weights = tl.exp2((logits - new_max[:, None]) * gain[:, None])
+        rescale = tl.exp2((row_max - new_max) * gain)
+        before, added = row_sum * rescale, residue * rescale + tl.sum(weights, axis=1)
+        row_max, row_sum = new_max, before + added
+        residue = added - (row_sum - before)
+
+        if static.v.scale_rank == 3:
+            # Weight times scale stays within float16 if it counts in each row's largest so far.
+            v_scales = keys.token_scales(call.cache.v_scale, source, tile, static)
+            weights *= tl.where(tile.live[None, :], v_scales, 0)
+            old_unit = tl.where(before == 0, 0.0, unit * rescale)
+            unit = tl.maximum(tl.maximum(old_unit, tl.max(weights, axis=1)), _LEAST_UNIT)
+            weights, rescale = weights * (1 / unit * boost)[:, None], old_unit / unit
+        elif dtype == tl.float16:
+            weights *= boost
+        pool = call.cache.k if call.cache.v is None else call.cache.v
+        v = keys.load(pool, source, tile, span, static.v, static)
+        if dtype == tl.float32:  # One chain of sums over all keys would drift.
+            acc = tl.fma(acc, rescale[:, None], tl.dot(weights, v, input_precision="ieee"))
+        else:
+            acc = tl.dot(weights.to(dtype), v, acc * rescale[:, None])
+
+    unit *= keys.head_scale(call.cache.v_scale, source, static.v, static) * (1 / boost)
+    row_max = tl.where(row_max == NO_LOGIT, row_max, row_max * pending)
+    lost |= keys.any_lost(call, source, span, static)
+    return State(acc * unit[:, None], row_max, tl.where(lost, NAN, row_sum))
+
+
+@triton.jit
+def _load_queries(
+    call: Operands, source: Source, rows: tl.tensor, static: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the queries for the matmul, and the positive scale that each row's scores need."""
+    pointers, mask = row_pointers(call.q, rows, tl.arange(0, static.k.block), static.k.channels)
+    q = tl.load(pointers, mask, 0)
+    scale = keys.head_scale(call.cache.k_scale, source, static.k, static) * static.options.scale
+    if call.scale is not None:
+        scale *= tl.load(call.scale)
+    sign = tl.where(scale > 0, 1.0, tl.where(scale < 0, -1.0, scale * 0))
+    scales = tl.zeros(rows.shape, tl.float32) + tl.abs(scale)
+    wide = q.to(tl.float32) * sign
+    if q.dtype == tl.bfloat16 and static.dtype == "fp16":
+        # A power of two brings each row into float16's range, as in `hopper.attend`.
+        exponent = tl.max(tl.abs(wide), axis=1).to(tl.int32, bitcast=True) >> 23
+        exponent = tl.maximum(exponent - _BOOST, 1)
+        scales *= (exponent << 23).to(tl.float32, bitcast=True)
+        wide *= ((254 - exponent) << 23).to(tl.float32, bitcast=True)[:, None]
+    return wide.to(tl.dtype(static.dtype)), tl.maximum(scales, _TINY)
+
+
+@triton.jit
+def _cap(logits: tl.tensor, cap: tl.constexpr) -> tl.tensor:
+    """`softmax.cap_logits`. The closed form cancels near 0, so a series serves there."""
+    closed = cap - 2 * cap / (tl.exp2(logits * (2 * LOG2E / cap)) + 1)
+    ratio = logits * (1 / cap)
+    square = ratio * ratio
+    return tl.where(square < 0.25, logits * polynomial(square, _TANH_SERIES), closed)

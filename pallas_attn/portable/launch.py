@@ -1,0 +1,141 @@
+"""Launching a Triton kernel on pytrees."""
+
+import collections
+import dataclasses
+import functools
+import linecache
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_attn import checks
+from pallas_attn.backends import Target
+
+
+@dataclasses.dataclass(frozen=True)
+class Launch:
+    """Runs `body(input_pointers, output_pointers, static)` on each block of a grid with one axis.
+
+    Products are never fused with sums unless the body says so, so what is rounded is as written.
+    """
+
+    body: Any
+    static: Hashable
+    blocks: int
+    target: Target
+    num_warps: int = 4
+    num_stages: int = 1
+
+    def __call__(self, inputs: Any, outputs: Any) -> Any:
+        """Returns the outputs. Each is a shape, or an array that keeps what is not written."""
+        # Some GPUs have no FP8 type at all. XLA copies nothing to change a pool's type.
+        inputs = jax.tree.map(lambda x: x.view(jnp.uint8) if x.dtype == checks.FP8 else x, inputs)
+        if all(map(is_new, jax.tree.leaves(outputs))):
+            return self.run(inputs, outputs)
+        # `hopper.launch.launch_in_place` says why an in-place call needs barriers.
+        shield = functools.partial(
+            jax.tree.map, lambda x: x if is_new(x) else lax.optimization_barrier(x)
+        )
+        return shield(self.run(shield(inputs), shield(outputs)))
+
+    def run(self, inputs: Any, outputs: Any) -> Any:
+        """Calls jax-triton, whose two versions differ in how an array is updated in place."""
+        import jax_triton
+
+        (arrays, input_tree), (results, output_tree) = map(jax.tree.flatten, (inputs, outputs))
+        kept = {i: x for i, x in enumerate(results) if not is_new(x)}
+        sources = [f"in{i}" for i in range(len(arrays))]
+        sinks = [f"out{i}" for i in range(len(results))]
+        entry = functools.partial(_entry, self.body, self.static, input_tree, output_tree)
+        options: dict[str, Any] = {
+            "grid": self.blocks,
+            "num_warps": self.num_warps,
+            "num_stages": self.num_stages,
+            "compute_capability": self.target.cuda_capability,
+        }
+        if jax_triton.__version_info__ < (0, 4):
+            results = jax_triton.triton_call(
+                *arrays,
+                *kept.values(),
+                kernel=entry(*sources, *(f"old{i}" for i in kept), *sinks),
+                out_shape=results,
+                input_output_aliases={len(arrays) + n: i for n, i in enumerate(kept)},
+                enable_fp_fusion=False,
+                **options,
+            )
+        else:
+
+            def update(refs: list[Any]) -> None:
+                new = jax_triton.triton_call(
+                    *arrays,
+                    **{sinks[i]: refs[i] for i in kept},
+                    kernel=entry(*sources, *sinks),
+                    out_type={i: x for i, x in enumerate(results) if i not in kept},
+                    backend_options={"enable_fp_fusion": False},
+                    **options,
+                )
+                for i, result in new.items():
+                    refs[i][...] = result
+
+            # The zeros are replaced whole, and so are never computed.
+            results = pl.run_state(update)([jnp.zeros_like(x) if is_new(x) else x for x in results])
+        return jax.tree.unflatten(output_tree, results)
+
+
+def is_new(output: Any) -> bool:
+    """Says whether an output is only a shape."""
+    return isinstance(output, jax.ShapeDtypeStruct)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Fields:
+    """A dataclass whose attributes are all `tl.constexpr`, as Triton needs to pass them on."""
+
+    _of: Any
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return _constant(getattr(self._of, name))
+
+
+def _constant(value: Any) -> Any:
+    return tl.constexpr(_Fields(value) if dataclasses.is_dataclass(value) else value)
+
+
+@functools.cache
+def _entry(body: Any, static: Hashable, input_tree: Any, output_tree: Any, *pointers: str) -> Any:
+    """Returns a kernel that takes flat pointers, as jax-triton needs, and hands `body` its trees.
+
+    Triton reads a kernel's source, so this writes one: `def f(in0, ...): body(Tree(in0, ...))`.
+    """
+    scope = {"__name__": __name__, "body": body, "static": _constant(static)}
+
+    def spell(tree: Any) -> str:
+        if tree is None or isinstance(tree, str):
+            return str(tree)
+        name = type(tree).__name__
+        if dataclasses.is_dataclass(tree):
+            fields = [f.name for f in dataclasses.fields(tree) if not f.metadata.get("static")]
+            tree = collections.namedtuple(name, fields)(*(getattr(tree, f) for f in fields))
+        children = "".join(f"{spell(child)}, " for child in tree)
+        if type(tree) is tuple:
+            return f"({children})"
+        scope[name] = type(tree)
+        return f"{name}({children})"
+
+    inputs, outputs = (
+        spell(tree.unflatten(f"{prefix}{i}" for i in range(tree.num_leaves)))
+        for prefix, tree in (("in", input_tree), ("out", output_tree))
+    )
+    source = f"def {body.__name__}({', '.join(pointers)}):\n    body({inputs}, {outputs}, static)\n"
+    file = f"<{body.__name__} {hash(source):x}>"
+    linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
+    exec(compile(source, file, "exec"), scope)
+    return triton.jit(scope[body.__name__])
