@@ -66,8 +66,10 @@ CONFIGURATIONS = {
     "paged prefill, fp16, D 64": paged_prefill((28, 4), 64, 16, FP16, FP16, window=4096),
     "paged prefill, FP8, D 128": paged_prefill((32, 8), 128, 16, BF16, FP8, **extras(32)),
     "merge": merge(3, 8192, 32, 128),
-    "sparse, fp16, D 256": sparse(16, (6, 1), 256, 784, FP16, FP16),
-    "sparse, FP8, D 128, every option": sparse(4, (32, 8), 128, 1, BF16, FP8, **extras(32)),
+    "sparse, fp16, D 256": sparse(16, (6, 1), 256, 784, FP16, FP16, backend="mosaic"),
+    "sparse, FP8, D 128, every option": sparse(
+        4, (32, 8), 128, 1, BF16, FP8, backend="mosaic", **extras(32)
+    ),
     "KDA, stacked": stacked(*kda(1, 1, (128, 128), "vk", FP32)),
 }
 

@@ -11,6 +11,7 @@ import pytest
 import pallas_attn as pa
 from bench import timing
 from tests import serving
+from tests.machine import BACKENDS
 from tests.problems import BF16, FP8, FP16, assert_same_bits, make_problem
 
 pytestmark = pytest.mark.gpu
@@ -28,6 +29,7 @@ def test_pages_past_element_2_to_the_31(dtype, layout, layers):
     rng = np.random.default_rng(0)
     q, (k, v) = rng.normal(size=(1, 32, dim)).astype(BF16), rng.normal(size=(2, length, heads, dim))
     pages, layer = rng.permutation(63), layers and layers - 1
+    selection = rng.integers(0, length, (1, 300))
 
     @functools.partial(jax.jit, static_argnums=0)
     def run(num_pages):
@@ -41,7 +43,8 @@ def test_pages_past_element_2_to_the_31(dtype, layout, layers):
         prefill = functools.partial(
             pa.paged_prefill, q, cache, table, [length], [0, 1], layer=layer
         )
-        return [attend(backend=name) for attend in (decode, prefill) for name in ("mosaic", "xla")]
+        sparse = functools.partial(pa.sparse_decode, q, cache, table, selection, layer=layer)
+        return [attend(backend=name) for attend in (decode, prefill, sparse) for name in BACKENDS]
 
     near = run(63)
     assert np.abs(np.float32(near[0])).mean() > 0.01
@@ -51,24 +54,24 @@ def test_pages_past_element_2_to_the_31(dtype, layout, layers):
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=["bf16", "fp16"])
 @pytest.mark.parametrize("scales", [None, "tensor", "token"])
 @pytest.mark.parametrize("head_dim", [64, 128, 256])
-def test_one_worker_takes_many_tiles_and_requests(head_dim, scales, dtype):
+def test_one_worker_takes_many_tiles_and_requests(kernel, head_dim, scales, dtype):
     """With a worker for each tile, a loop that fails on its second turn would pass."""
     problem = make_problem([900, 0, 385, 64], head_dim=head_dim, scales=scales, dtype=dtype)
-    problem.check("mosaic", plan={"num_workers": 1})
+    problem.check(kernel, plan={"num_workers": 1})
 
 
 @pytest.mark.parametrize(("heads", "q_len", "head_dim"), [(3, 1, 64), (12, 1, 256), (16, 4, 128)])
-def test_merge_takes_few_and_many_pieces_together(heads, q_len, head_dim):
+def test_merge_takes_few_and_many_pieces_together(kernel, heads, q_len, head_dim):
     """These shapes give a merge block 1, 4 and 16 rows."""
     lens = 128 * np.array([2, 5, 15, 16, 17, 18, 19, 24]) + 1
     problem = make_problem(lens, heads=(heads, 1), q_len=q_len, head_dim=head_dim)
-    problem.check("mosaic", sinks=np.linspace(0, 8, heads, dtype=np.float32))
+    problem.check(kernel, sinks=np.linspace(0, 8, heads, dtype=np.float32))
 
 
 @pytest.mark.parametrize("call", [{}, {"split_size": 1024}], ids=str)
-def test_70000_requests(call):
+def test_70000_requests(kernel, call):
     few = make_problem([0, 5, 64, 300, 1100], spare_columns=0, page_size=128)
-    out, lse = few.only(*list(range(5)) * 14000).decode("mosaic", **call)
+    out, lse = few.only(*list(range(5)) * 14000).decode(kernel, **call)
     for rows in (np.s_[:5], np.s_[35000:35005], np.s_[-5:]):
         few.assert_solved(out[rows], lse[rows])
     np.testing.assert_allclose(lse, np.tile(lse[:5], (14000, 1, 1)), atol=1e-5)
@@ -84,10 +87,12 @@ def test_70000_requests(call):
     ],
     ids=["bf16", "fp8", "fp8_small_pages", "fp16"],
 )
-def test_1000_repeats_give_equal_bits(shape):
+def test_1000_repeats_give_equal_bits(kernel, shape):
     problem = make_problem(MIXED, **shape)
-    want, args = problem.check("mosaic"), problem.args
-    decode = functools.partial(pa.paged_decode, window=problem.window, return_lse=True)
+    want, args = problem.check(kernel), problem.args
+    decode = functools.partial(
+        pa.paged_decode, window=problem.window, return_lse=True, backend=kernel
+    )
 
     @jax.jit
     def differs(args, want):
@@ -97,10 +102,13 @@ def test_1000_repeats_give_equal_bits(shape):
     assert not any(jax.device_get([differs(args, want) for _ in range(1000)]))
 
 
-def test_nan_left_in_scratch_changes_no_bit():
+def test_nan_left_in_scratch_changes_no_bit(kernel):
     problem = make_problem([9000, 9000, 9000])
     q, cache, table, lens = problem.args
-    decode, short = jax.jit(pa.paged_decode), np.int32([700, 0, 130])
+    decode, short = (
+        jax.jit(functools.partial(pa.paged_decode, backend=kernel)),
+        np.int32([700, 0, 130]),
+    )
     want = np.asarray(decode(q, cache, table, short))
     assert jnp.isnan(decode(q * jnp.nan, cache, table, lens)).all()
     assert_same_bits(decode(q, cache, table, short), want)
@@ -108,9 +116,9 @@ def test_nan_left_in_scratch_changes_no_bit():
 
 
 @pytest.mark.parametrize("depth", [256, 1024])
-def test_300_steps_do_not_drift(depth):
+def test_300_steps_do_not_drift(kernel, depth):
     serving.check_rollout(
-        "mosaic", [depth], 300, heads=(24, 4), head_dim=256, page_size=64, dtype=FP16
+        kernel, [depth], 300, heads=(24, 4), head_dim=256, page_size=64, dtype=FP16
     )
 
 
@@ -123,22 +131,22 @@ def test_split_size_gives_the_same_bits_in_a_large_batch(backend, scales):
         assert_same_bits(alone, [x[request : request + 1] for x in together])
 
 
-def test_grids_of_changing_size_in_one_process():
+def test_grids_of_changing_size_in_one_process(kernel):
     problem = make_problem([3000, 500])
     for workers in (2, 5, 3, 4):
-        problem.check("mosaic", plan={"num_workers": workers})
+        problem.check(kernel, plan={"num_workers": workers})
 
 
-def chain(layers, q, cache, table, lens):
+def chain(kernel, layers, q, cache, table, lens):
     plan = pa.plan_decode(lens, cache, num_q_heads=q.shape[2])
     for _ in range(layers):
-        q = pa.paged_decode(q * 8, cache, table, plan, backend="mosaic")
+        q = pa.paged_decode(q * 8, cache, table, plan, backend=kernel)
     return q
 
 
-def test_command_buffer_replays_with_new_lengths():
+def test_command_buffer_replays_with_new_lengths(kernel):
     *args, lens = make_problem([2000] * 40, heads=(8, 2), head_dim=128).args
-    lowered = jax.jit(functools.partial(chain, 8)).lower(*args, lens)
+    lowered = jax.jit(functools.partial(chain, kernel, 8)).lower(*args, lens)
     replayed, plain = lowered.compile(), lowered.compile({"xla_gpu_enable_command_buffer": ""})
     for seed in range(5):
         lens = np.random.default_rng(seed).integers(0, 2001, 40, np.int32)
@@ -148,10 +156,10 @@ def test_command_buffer_replays_with_new_lengths():
 
 
 @pytest.mark.alone
-def test_32_layers_compile_in_under_10_seconds():
+def test_32_layers_compile_in_under_10_seconds(kernel):
     args = make_problem([2000] * 48, heads=(32, 8), head_dim=128).args
     start = time.perf_counter()
-    jax.jit(functools.partial(chain, 32)).lower(*args).compile()
+    jax.jit(functools.partial(chain, kernel, 32)).lower(*args).compile()
     print(f"32 layers compiled in {(seconds := time.perf_counter() - start):.1f} s")
     assert seconds < 10
 

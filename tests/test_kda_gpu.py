@@ -11,6 +11,7 @@ import pytest
 from bench import kda, timing
 from tests.kda_cases import DRAFTS
 from tests.kda_problems import make_decode, make_prompts
+from tests.machine import KERNELS
 from tests.problems import BF16, FP32, assert_same_bits
 
 pytestmark = pytest.mark.gpu
@@ -34,8 +35,8 @@ def crowd(size, tokens=1, **keywords):
     ],
     ids=["one token", "drafts"],
 )
-def test_one_launch_and_no_temporary(case, packed, layout):
-    step, *args = make_decode(**case, layout=layout).call(None, packed=packed)
+def test_one_launch_and_no_temporary(kernel, case, packed, layout):
+    step, *args = make_decode(**case, layout=layout).call(kernel, packed=packed)
     state, arrays = jax.device_put(args)
     compiled = jax.jit(step, donate_argnums=0).lower(state, arrays).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 1024
@@ -45,10 +46,10 @@ def test_one_launch_and_no_temporary(case, packed, layout):
 
 @layouts
 @pytest.mark.parametrize("tokens", [1, 4])
-def test_1000_repeats_give_equal_bits(layout, tokens):
+def test_1000_repeats_give_equal_bits(kernel, layout, tokens):
     problem = crowd(70, tokens, layout=layout)
-    problem.check("mosaic")
-    step, *args = problem.call("mosaic")
+    problem.check(kernel)
+    step, *args = problem.call(kernel)
     args = jax.device_put(args)
 
     @jax.jit
@@ -63,14 +64,14 @@ def test_1000_repeats_give_equal_bits(layout, tokens):
 @pytest.mark.parametrize(
     "options", [{}, {"dims": (256, 64), "per_head": True}, {"dims": (64, 256)}], ids=str
 )
-def test_bits_depend_on_neither_the_batch_nor_the_tokens_per_call(layout, options):
+def test_bits_depend_on_neither_the_batch_nor_the_tokens_per_call(kernel, layout, options):
     """The batches take each size of tile, and grids of changing size in one process."""
     problem = crowd(40, 3, layout=layout, dtype=FP32, **options)
-    out, pool = problem.run("mosaic")
+    out, pool = problem.run(kernel)
     for size in (2, 12, 3, 40):
         part = problem.take(slice(size), slots=problem.slots[:size, 0])
         for t in range(3):
-            now, state = part.take(slice(None), slice(t, t + 1)).run("mosaic")
+            now, state = part.take(slice(None), slice(t, t + 1)).run(kernel)
             want = out[:size, t], pool[problem.slots[:size, t]]
             assert_same_bits((now[:, 0], state[part.slots]), want)
             part = part.replace(pool=state)
@@ -79,8 +80,7 @@ def test_bits_depend_on_neither_the_batch_nor_the_tokens_per_call(layout, option
 @pytest.mark.parametrize(
     ("path", "layout", "dtype"),
     [
-        ("mosaic", "vk", FP32),
-        ("mosaic", "kv", BF16),
+        *((name, *kind) for name in KERNELS for kind in (("vk", FP32), ("kv", BF16))),
         ("xla", "vk", BF16),
         ("prefill", "kv", BF16),
     ],
@@ -103,12 +103,12 @@ def test_slot_past_element_2_to_the_31(path, layout, dtype):
     assert not jax.jit(lambda pool: pool[:offset].any())(pool)
 
 
-def test_70000_requests():
+def test_70000_requests(kernel):
     few = make_decode([0, 1, -1, 3, 4], heads=(1, 1), num_slots=5)
-    out, pool = few.check("mosaic")
+    out, pool = few.check(kernel)
     slots = np.where(np.tile(few.slots, 14000) < 0, -1, np.arange(70000))
     many = few.take(np.arange(70000) % 5, slots=slots, pool=np.tile(few.pool, (14000, 1, 1, 1)))
-    assert_same_bits(many.run("mosaic"), tuple(np.tile(x, (14000, 1, 1, 1)) for x in (out, pool)))
+    assert_same_bits(many.run(kernel), tuple(np.tile(x, (14000, 1, 1, 1)) for x in (out, pool)))
 
 
 def test_prefill_of_8192_tokens_tracks_float64():
@@ -119,9 +119,9 @@ def test_prefill_of_8192_tokens_tracks_float64():
 
 @pytest.mark.alone
 @pytest.mark.parametrize("size", [1, 8, 64])
-def test_pool_64_times_larger_takes_the_same_time(size):
+def test_pool_64_times_larger_takes_the_same_time(kernel, size):
     """The requests and their slots are the same. The benchmark scatters them over such a pool."""
-    step, state, arrays = crowd(size, heads=(8, 16)).call("mosaic")
+    step, state, arrays = crowd(size, heads=(8, 16)).call(kernel)
     step, arrays = jax.jit(step, donate_argnums=0), jax.device_put(arrays)
 
     def microseconds(times):
@@ -151,8 +151,8 @@ def test_prefill_is_10_times_faster_than_a_scan():
 
 
 @pytest.mark.alone
-def test_32_layers_compile_in_under_10_seconds():
-    step, *args = crowd(8).call("mosaic")
+def test_32_layers_compile_in_under_10_seconds(kernel):
+    step, *args = crowd(8).call(kernel)
 
     def layers(state, arrays):
         return functools.reduce(lambda x, _: step(x[1], arrays), range(32), (None, state))

@@ -12,11 +12,11 @@ from jax import lax
 import pallas_attn as pa
 from tests.kda_cases import DRAFTS
 from tests.kda_problems import make_decode, make_prompts
-from tests.machine import BACKENDS, ON_HOPPER, lower_for_hopper, needs_mosaic, on_gpu
+from tests.machine import BACKENDS, KERNELS, ON_GPU, lower_for_hopper, needs_mosaic, on_gpu
 from tests.problems import BF16, FP32, as_float, assert_same_bits
 
 # Prefill, and decode on each back end that is compiled here.
-each_path = pytest.mark.parametrize("path", ["prefill", "xla", *on_gpu("mosaic")])
+each_path = pytest.mark.parametrize("path", ["prefill", "xla", *on_gpu(*KERNELS)])
 
 
 def make(path, **keywords):
@@ -100,7 +100,7 @@ def test_a_stack_of_layers_equals_each_alone(path, how):
     for _ in range(3):  # Later calls replay a command buffer.
         for got, x in zip(compiled(jnp.asarray(states), gates), want, strict=True):
             # XLA may fuse and round differently in a loop. The kernel may not.
-            tolerance = 0 if path == "mosaic" else 4 * float(jnp.finfo(x.dtype).eps)
+            tolerance = 0 if path in KERNELS else 4 * float(jnp.finfo(x.dtype).eps)
             atol = tolerance * np.nanmax(np.abs(as_float(x)))
             np.testing.assert_allclose(as_float(got), as_float(x), rtol=0, atol=atol)
 
@@ -165,7 +165,7 @@ def test_prefill_takes_under_2_gib(shape):
     lowered = jax.jit(pa.kda_prefill, donate_argnums=5).lower(
         x, x, x, x, spec(tokens, 32), pool, *indices, A_log=spec(32), dt_bias=spec(32, 128)
     )
-    untuned = {"xla_gpu_autotune_level": 0} if ON_HOPPER else None
+    untuned = {"xla_gpu_autotune_level": 0} if ON_GPU else None
     used = lowered.compile(untuned).memory_analysis().temp_size_in_bytes
     print(f"{tokens} tokens in {size} requests take {used / 2**20:.0f} MiB")
     assert used < 2 * 2**30

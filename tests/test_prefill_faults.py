@@ -130,11 +130,11 @@ def test_lengths_around_each_page_tile_and_block(backend, form, head_dim):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("head_dim", [64, 128])
-def test_packed_prompt_has_the_bits_of_itself_alone(head_dim):
+def test_packed_prompt_has_the_bits_of_itself_alone(kernel, head_dim):
     problem = make_prefill("packed", [3, 67, 1, 300], head_dim=head_dim, spare=0)
-    together = problem.check("mosaic")
+    together = problem.check(kernel)
     for request, rows in enumerate(map(slice, problem.offsets, problem.offsets[1:])):
-        assert_same_bits(problem.only(request).run("mosaic"), rows_of(together, rows))
+        assert_same_bits(problem.only(request).run(kernel), rows_of(together, rows))
 
 
 @compiled_backends
@@ -248,7 +248,7 @@ def test_bf16_queries_outside_fp16_range_meet_fp8(backend, scales):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("dtype", "scales"), [(BF16, "token"), (FP16, None), (BF16, None)])
-def test_small_contributions_survive_a_strong_key(dtype, scales):
+def test_small_contributions_survive_a_strong_key(kernel, dtype, scales):
     """Keys of weight 2^-22 make up 3% of the output. So many queries leave most items unsplit."""
 
     def keys(rng, positions, shape):
@@ -259,7 +259,7 @@ def test_small_contributions_survive_a_strong_key(dtype, scales):
 
     data = {"q": 1.0, "k": keys, "v": values, "dtype": dtype, "scales": scales}
     problem = make_prefill("paged", [(13000, 131072)], **data)
-    out, _ = problem.check("mosaic", most_tokens=8)
+    out, _ = problem.check(kernel, most_tokens=8)
     assert (as_float(out) > 0.01).all()
 
 

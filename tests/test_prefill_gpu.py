@@ -31,10 +31,10 @@ MIXED = [(2, 0), 1, (30, 128), (7, 257), (60, 385), (100, 513), (0, 9)] * 12 + [
     ],
     ids=str,
 )
-def test_1000_repeats_give_equal_bits(form, shape):
+def test_1000_repeats_give_equal_bits(kernel, form, shape):
     problem = make_prefill(form, MIXED, **shape)
-    problem.check("mosaic", most_tokens=30)
-    prefill, arguments = problem.function("mosaic"), problem.arguments
+    problem.check(kernel, most_tokens=30)
+    prefill, arguments = problem.function(kernel), problem.arguments
 
     @jax.jit
     def differs(arguments, want):
@@ -45,30 +45,30 @@ def test_1000_repeats_give_equal_bits(form, shape):
 
 
 @pytest.mark.parametrize(("head_dim", "q_len"), [(64, 1030), (128, 700), (256, 550), (64, 90)])
-def test_whole_items_beside_a_split_last_wave(head_dim, q_len):
+def test_whole_items_beside_a_split_last_wave(kernel, head_dim, q_len):
     """Some of these end one wave past the workers, and the last is all long items."""
     problem = make_prefill("paged", [(q_len, 4000)], heads=(28, 4), head_dim=head_dim, dtype=FP16)
-    problem.check("mosaic", most_tokens=120, sinks=np.linspace(0, 12, 28, dtype=np.float32))
+    problem.check(kernel, most_tokens=120, sinks=np.linspace(0, 12, 28, dtype=np.float32))
 
 
-def test_nan_left_in_scratch_changes_no_bit():
+def test_nan_left_in_scratch_changes_no_bit(kernel):
     problem = make_prefill("paged", [(200, 9000), (3, 9000)])
     short = problem.replace(q_lens=np.int32([1, 2]), kv_lens=np.int32([5000, 130]))
-    prefill = jax.jit(problem.function("mosaic"))
+    prefill = jax.jit(problem.function(kernel))
     want = jax.device_get(prefill(short.arguments))
     assert jnp.isnan(prefill(problem.replace(q=problem.q * BF16(np.nan)).arguments)[0][:203]).all()
     assert_same_bits(prefill(short.arguments), want)
     short.assert_solved(*want)
 
 
-def test_grids_of_changing_size_in_one_process():
+def test_grids_of_changing_size_in_one_process(kernel):
     for blocks in (2, 5, 3, 4):
-        make_prefill("packed", [48 * blocks - 9]).check("mosaic")
+        make_prefill("packed", [48 * blocks - 9]).check(kernel)
 
 
-def test_70000_requests():
+def test_70000_requests(kernel):
     few = make_prefill("paged", [0, 2, (1, 64), (3, 300), (1, 1100)], page_size=128)
-    out, lse = few.only(*list(range(5)) * 14000).run("mosaic")
+    out, lse = few.only(*list(range(5)) * 14000).run(kernel)
     few.assert_solved(out[:7], lse[:7])
     np.testing.assert_allclose(lse, np.tile(lse[:7], (14000, 1)), atol=1e-5)
     np.testing.assert_allclose(
@@ -77,7 +77,7 @@ def test_70000_requests():
 
 
 @pytest.mark.parametrize("tokens", [8, 9], ids=["aligned", "unaligned"])
-def test_dense_rows_past_element_2_to_the_31(tokens):
+def test_dense_rows_past_element_2_to_the_31(kernel, tokens):
     """The last row of a huge batch, all others being empty, matches that row alone."""
     q, k = (jax.random.normal(jax.random.key(n), (1, 125 * tokens, 4, 128), BF16) for n in (0, 1))
 
@@ -85,7 +85,7 @@ def test_dense_rows_past_element_2_to_the_31(tokens):
     def last_row(size):
         big_q, big_k = (jnp.pad(x, ((size - 1, 0), (0, 0), (0, 0), (0, 0))) for x in (q, k))
         q_lens = jnp.where(jnp.arange(size) == size - 1, q.shape[1], 0)
-        out = pa.prefill(big_q, big_k, big_k, q_lens=q_lens, backend="mosaic")
+        out = pa.prefill(big_q, big_k, big_k, q_lens=q_lens, backend=kernel)
         return out[-1], jnp.abs(out[:-1]).max()
 
     assert 4300 * q.size > 2**31
@@ -95,19 +95,20 @@ def test_dense_rows_past_element_2_to_the_31(tokens):
 
 
 @pytest.mark.alone
-def test_32_layers_compile_in_under_15_seconds():
+def test_32_layers_compile_in_under_15_seconds(kernel):
     problem = make_prefill("paged", [(200, 2000)] * 4, heads=(32, 8), head_dim=128)
 
     def layers(arguments):
         for _ in range(32):
-            arguments = arguments | {"q": problem.function("mosaic")(arguments)[0]}
+            arguments = arguments | {"q": problem.function(kernel)(arguments)[0]}
         return arguments["q"]
 
     start = time.perf_counter()
     compiled = jax.jit(layers).lower(problem.arguments).compile()
     print(f"32 layers of prefill compiled in {(seconds := time.perf_counter() - start):.1f} s")
     assert seconds < 15
-    assert compiled.as_text().count('custom_call_target="mosaic') == 1 + 2 * 32  # One plan.
+    launches = {"mosaic": 1 + 2 * 32, "triton": 32}  # Layers share one plan.
+    assert compiled.as_text().count(f'custom_call_target="{kernel}') == launches[kernel]
 
 
 @pytest.mark.alone

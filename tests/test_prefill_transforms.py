@@ -11,12 +11,12 @@ import pytest
 from jax import lax
 
 import pallas_attn as pa
-from tests.machine import ON_HOPPER, compiled_backends, lower_for_hopper, needs_mosaic, on_gpu
+from tests.machine import ON_GPU, compiled_backends, lower_for_hopper, needs_mosaic, on_gpu
 from tests.prefill_problems import make_prefill
 from tests.problems import BF16, FP8, FP32, assert_same_bits
 
 # On a GPU: more items than workers, so that tickets are drawn, and a request that is split.
-BUSY = [(1500, 1600), (2, 20000), (1, 30)] if ON_HOPPER else [(40, 90), (2, 200), (1, 30)]
+BUSY = [(1500, 1600), (2, 20000), (1, 30)] if ON_GPU else [(40, 90), (2, 200), (1, 30)]
 
 
 def busy(form="paged", **keywords):
@@ -121,7 +121,7 @@ def test_sharded_layers_share_one_lowering_under_x64():
 @pytest.mark.parametrize("form", ["dense", "paged", *on_gpu("paged FP8")])
 def test_temporary_memory(backend, form, tokens, keys, heads, head_dim):
     """At most twice the output and 64 MiB, so no pool is copied and no square is stored."""
-    dtype = BF16 if ON_HOPPER else FP32  # XLA's CPU back end widens a 16-bit array to gather.
+    dtype = BF16 if ON_GPU else FP32  # XLA's CPU back end widens a 16-bit array to gather.
     q = jax.ShapeDtypeStruct((1, tokens, heads[0], head_dim), dtype)
     k = jax.ShapeDtypeStruct((1, keys, heads[1], head_dim), dtype)
     if form == "dense":

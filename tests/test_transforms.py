@@ -13,7 +13,7 @@ from jax import lax
 import pallas_attn as pa
 from pallas_attn.layouts import LAYOUTS
 from tests import serving
-from tests.machine import compiled_backends, lower_for_hopper, needs_mosaic
+from tests.machine import BACKENDS, compiled_backends, lower_for_hopper, needs_mosaic
 from tests.problems import BF16, FP8, FP32, assert_same_bits, make_problem
 
 
@@ -175,7 +175,7 @@ def pool_cases():
     # XLA's CPU back end widens a 16-bit or FP8 pool to scatter into it.
     yield from ((layout, "xla", FP32) for layout in LAYOUTS)
     for layout in LAYOUTS:
-        for backend in ("xla", "mosaic")[: 1 if layout == "vectorized" else 2]:
+        for backend in sorted(set(BACKENDS) - ({"mosaic"} if layout == "vectorized" else set())):
             yield from (
                 pytest.param(layout, backend, d, marks=pytest.mark.gpu) for d in (BF16, FP8)
             )
@@ -190,7 +190,8 @@ def test_donated_pool_is_never_copied_under_scan(layout, backend, dtype):
         def layer(cache, index):
             cache, out = serving.step(cache, table, lens, q, q, q, backend, layer=index)
             batch = (table[:, :8], lens, jnp.arange(3))  # Too short to need scratch for splits.
-            return cache, pa.paged_prefill(out, cache, *batch, backend=backend, layer=index)
+            out = pa.paged_prefill(out, cache, *batch, backend=backend, layer=index)
+            return cache, pa.sparse_decode(out, cache, table, table, backend=backend, layer=index)
 
         return lax.scan(layer, cache, jnp.arange(3))
 

@@ -16,7 +16,7 @@ They meet only at the rings of `hopper.pages`: a ring's producer signals `filled
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -115,7 +115,12 @@ class _Block:
             start = functools.partial(self.stream.load, piece.request)
             self._for_each_tile(piece, step, lambda tile, _: start(tile), None)
 
-        steps = self._for_each_piece(load)
+        def gather(piece: Piece, step: jax.Array) -> None:
+            stream = cast(SelectedStream, self.stream)
+            found = stream.look_up(piece.request, self._tile(piece, step, 0))
+            self._for_each_tile(piece, step, functools.partial(stream.gather, piece.request), found)
+
+        steps = self._for_each_piece(gather if self.refs.selection else load)
         for ring in self.stream.buffers.loaded.values():
             ring.close(steps)
 
@@ -204,10 +209,11 @@ class _Block:
     def _for_each_tile(
         self, piece: Piece, step: jax.Array, run: Callable[[Tile, Carry], Carry], carry: Carry
     ) -> Carry:
-        first, count = self._tiles(piece)
-
         def visit(i: jax.Array, carry: Carry) -> Carry:
-            origin = (first + i) * self.stream.block_kv
-            return run(Tile(step + i, origin, piece.start, piece.stop), carry)
+            return run(self._tile(piece, step, i), carry)
 
-        return lax.fori_loop(0, count, visit, carry)
+        return lax.fori_loop(0, self._tiles(piece)[1], visit, carry)
+
+    def _tile(self, piece: Piece, step: jax.Array, i: jax.Array | int) -> Tile:
+        origin = (self._tiles(piece)[0] + i) * self.stream.block_kv
+        return Tile(step + i, origin, piece.start, piece.stop)

@@ -23,7 +23,7 @@ from pallas_attn.portable.launch import Launch
 from pallas_attn.portable.tiling import Attention
 
 _FEW_PARTS = tl.constexpr(FEW_PARTS)
-_MERGE_BLOCKS_PER_CORE = 8
+_MERGE_BLOCKS_PER_CORE = 12
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +74,7 @@ def decode(
     if not splits:
         return out, lse
     blocks = schedule.num_merge_jobs * static.blocks_per_job
-    merge = Launch(merge_splits, static, blocks, options.target)
+    merge = Launch(merge_splits, static, blocks, options.target, num_warps=1)
     return merge((tables.kv_lens, partials, operands.sinks), (out, lse))
 
 
@@ -161,14 +161,4 @@ def _merge_patches(
     _, partials, sinks = inputs
     heads: tl.constexpr = static.attention.num_q_heads
     for patch in range(rank, patches.count, job.peers * static.blocks_per_job):
-        merge_patch(
-            partials,
-            job.first_slot,
-            job.num_pieces,
-            sinks,
-            heads,
-            results,
-            job.request,
-            patch,
-            patches,
-        )
+        merge_patch(job, patch, partials, sinks, results, heads, patches)

@@ -36,7 +36,7 @@ def gather_rows(ref: Any, rows: jax.Array, layout: Any, *, interpret: bool) -> j
         tiled, signed = layout.to_mgpu(), mgpu.utils.is_signed(ref.dtype)
         register = tiled.registers_element_type(memref.type.element_type)
         by_row = [
-            [llvm.load(register, pointer) for pointer in _pointers(memref, row, tiled)]
+            [_load(register, pointer) for pointer in _pointers(memref, row, tiled)]
             for row in _own_rows(rows)
         ]
         values = np.empty(tiled.registers_shape(shape), dtype=object)
@@ -124,6 +124,13 @@ def _own_rows(rows: Any) -> list[Any]:
     return [vector.extract(register, [], [0]) for register in rows.registers.flat]
 
 
+def _load(register: Any, pointer: Any) -> Any:
+    if mgpu.utils.bitwidth(register.element_type) != 8:
+        return llvm.load(register, pointer)
+    as_bytes = ir.VectorType.get(register.shape, ir.IntegerType.get_signless(8))  # LLVM has no FP8.
+    return vector.bitcast(register, llvm.load(as_bytes, pointer))
+
+
 def _has_columns(layout: Any) -> bool:
     return len(layout.base_tile_shape) == 2
 
@@ -138,7 +145,8 @@ def _pointers(memref: Any, row: Any, layout: Any) -> Iterator[Any]:
         offset = arith.muli(offset, mgpu.c(columns, i64))
         offset = arith.addi(offset, arith.muli(lane, mgpu.c(size, i64)))
         steps = range(0, columns, stride)
-    element, in_global_memory = memref.type.element_type, ir.Type.parse("!llvm.ptr<1>")
+    element = ir.IntegerType.get_signless(mgpu.utils.bitwidth(memref.type.element_type))
+    in_global_memory = ir.Type.parse("!llvm.ptr<1>")
     first = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(memref), [offset], element)
     for column in steps:
         yield llvm.addrspacecast(

@@ -5,8 +5,7 @@ into registers, widen them if they are FP8, and store the tile themselves.
 """
 
 import dataclasses
-import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +27,13 @@ from pallas_attn.masks import within
 _KEYS = WIDE.reduce(1)  # One number for each key.
 
 
+class Found(NamedTuple):
+    """For each key of a tile, what the selection and the page table say. Either can be invalid."""
+
+    index: jax.Array
+    entry: jax.Array
+
+
 def declare(
     spec: CacheSpec, cache: PagedKVCache, block_kv: int, dtype: DTypeLike, *, depth: int
 ) -> Buffers:
@@ -46,10 +52,14 @@ class SelectedStream(PageStream):
     selection_gmem: Any
     interpret: bool
 
-    def load(self, request: jax.Array, tile: Tile) -> None:
-        """Loader: gathers a tile, with zeros for the keys that do not count."""
+    def gather(self, row: jax.Array, tile: Tile, found: Found) -> Found:
+        """Loader: gathers a tile, with zeros for the keys that do not count.
+
+        It looks the next tile up meanwhile, since those two reads would take as long again.
+        """
         spec, to = self.spec, self._scale_slot(tile.step)
-        page, token, live = self._find_keys(request, tile)
+        following = self._read_indices(row, tile._replace(origin=tile.origin + self.block_kv))
+        page, token, live = self._place(row, tile, found)
         layer = sum(self._layer_index)
         # Every load is on its way before the first is needed.
         stored = {side: self._rows(side, layer, page, token) for side in SIDES}
@@ -59,6 +69,7 @@ class SelectedStream(PageStream):
             for side in SIDES
             if spec.per_token(scale := scale_of(self.cache_gmem, side))
         }
+        found = self._read_table(row, following)
         counts = live.astype(jnp.float32)
         for side, ring in self.buffers.loaded.items():
             tile_smem, filled = ring.reserve(tile.step)
@@ -70,24 +81,43 @@ class SelectedStream(PageStream):
                     self._store_scales(owner, to, raw, live)
             plgpu.commit_smem()
             plgpu.barrier_arrive(filled)
+        return found
 
     def _gather(self, ref: Any, index: jax.Array, layout: Any = _KEYS) -> jax.Array:
         return gather_rows(ref, index, layout, interpret=self.interpret)
 
-    def _find_keys(self, row: jax.Array, tile: Tile) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Returns each key's page and token, which are safe to read, and whether it counts."""
-        (indices_gmem, ids_gmem), spec = self.selection_gmem, self.spec
-        size, width = self.table_gmem.shape
+    def look_up(self, row: jax.Array, tile: Tile) -> Found:
+        """Loader: reads a tile's indices and their pages."""
+        return self._read_table(row, self._read_indices(row, tile))
+
+    def _keys(self, tile: Tile) -> jax.Array:
+        return tile.origin + registers.iota((self.block_kv,), 0, _KEYS)
+
+    def _read_indices(self, row: jax.Array, tile: Tile) -> jax.Array:
+        columns = jnp.minimum(self._keys(tile), tile.stop - 1)
+        return self._gather(self.selection_gmem.indices.at[row], columns)
+
+    def _position(self, index: jax.Array) -> jax.Array:
+        capacity = self.table_gmem.shape[1] * self.spec.page_size
+        return jnp.clip(index, 0, min(capacity - 1, checks.INT32_MAX))
+
+    def _request(self, row: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Returns a row of the table that is safe to read, and whether it is the one asked for."""
+        ids_gmem = self.selection_gmem.request_ids
         asked = row if ids_gmem is None else ids_gmem[row]
-        request = jnp.clip(asked, 0, size - 1)
-        keys = tile.origin + registers.iota((self.block_kv,), 0, _KEYS)
-        index = self._gather(indices_gmem.at[row], jnp.minimum(keys, tile.stop - 1))
-        position = jnp.clip(index, 0, min(width * spec.page_size - 1, checks.INT32_MAX))
-        entry = self._gather(self.table_gmem.at[request], lax.div(position, spec.page_size))
-        page = jnp.clip(entry, 0, spec.num_pages - 1)
-        stop = jnp.where(request == asked, tile.stop, 0)
-        tests = within(keys, tile.start, stop), position == index, page == entry
-        return page, lax.rem(position, spec.page_size), functools.reduce(jnp.logical_and, tests)
+        request = jnp.clip(asked, 0, self.table_gmem.shape[0] - 1)
+        return request, request == asked
+
+    def _read_table(self, row: jax.Array, index: jax.Array) -> Found:
+        columns = lax.div(self._position(index), self.spec.page_size)
+        return Found(index, self._gather(self.table_gmem.at[self._request(row)[0]], columns))
+
+    def _place(self, row: jax.Array, tile: Tile, found: Found) -> tuple[jax.Array, ...]:
+        """Returns each key's page and token, which are safe to read, and whether it counts."""
+        position, page = self._position(found.index), found.entry.clip(0, self.spec.num_pages - 1)
+        live = within(self._keys(tile), tile.start, jnp.where(self._request(row)[1], tile.stop, 0))
+        live &= (position == found.index) & (page == found.entry)
+        return page, lax.rem(position, self.spec.page_size), live
 
     def _rows(self, side: Side, layer: Any, page: jax.Array, token: jax.Array) -> jax.Array:
         s, size = self.spec.strides(side), self.spec.head_dim

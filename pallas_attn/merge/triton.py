@@ -1,17 +1,22 @@
-"""Merging in Triton. A block takes a few rows, and loads several parts before it uses any."""
+"""Merging in Triton.
+
+A block is one warp, and takes some channels of one row. The time is all latency, and so it loads
+many parts before it uses any.
+"""
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 import triton
 import triton.language as tl
 
 from pallas_attn.backends import Target
+from pallas_attn.decode.schedule import MergeJob
 from pallas_attn.masks import ceil_div
 from pallas_attn.portable import states
+from pallas_attn.portable.arithmetic import INF, exp
+from pallas_attn.portable.states import NO_LOGIT
 from pallas_attn.portable.launch import Launch
 from pallas_attn.portable.tiling import padded
 from pallas_attn.softmax import State
@@ -21,7 +26,7 @@ FEW_PARTS = 8
 
 @dataclasses.dataclass(frozen=True)
 class Patches:
-    """Cuts results of `[num_rows, width]` into patches that one block merges at once.
+    """Cuts results of `[num_rows, width]` into patches, each a block's share of a row.
 
     Attributes:
       at_once: The parts that are loaded together.
@@ -30,16 +35,16 @@ class Patches:
     num_rows: int
     width: int
     at_once: int
-    rows: int
-    channels: int
 
     @classmethod
     def fit(cls, num_rows: int, width: int, parts: int) -> "Patches":
         """Few parts make a wide patch. Many make a narrow one, so that more blocks share them."""
-        if parts > FEW_PARTS:
-            return cls(num_rows, width, 64, 1, min(padded(width), 32))
-        at_once, channels = min(padded(parts, 1), 4), min(padded(width), 128)
-        return cls(num_rows, width, at_once, min(padded(num_rows, 1), 1024 // channels), channels)
+        return cls(num_rows, width, 128 if parts > FEW_PARTS else padded(parts, 1))
+
+    @property
+    def channels(self) -> int:
+        """The width of a patch."""
+        return min(padded(self.width), 2048 // self.at_once)
 
     @property
     def across(self) -> int:
@@ -49,19 +54,7 @@ class Patches:
     @property
     def count(self) -> int:
         """All patches."""
-        return ceil_div(self.num_rows, self.rows) * self.across
-
-
-def merge(target: Target, outs: jax.Array, lses: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Returns the merged output and log-sum-exp."""
-    num_parts, *shape, width = outs.shape
-    patches = Patches.fit(math.prod(shape), width, num_parts)
-    results = (
-        jax.ShapeDtypeStruct(outs.shape[1:], outs.dtype),
-        jax.ShapeDtypeStruct(lses.shape[1:], jnp.float32),
-    )
-    parts: Any = State(outs, lses, None)  # type: ignore[arg-type]
-    return Launch(merge_states, _Static(patches, num_parts), patches.count, target)(parts, results)
+        return self.num_rows * self.across
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,32 +63,57 @@ class _Static:
     num_parts: int
 
 
+def merge(target: Target, outs: jax.Array, lses: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns the merged output and log-sum-exp."""
+    num_parts, *shape, width = outs.shape
+    patches = Patches.fit(math.prod(shape), width, num_parts)
+    results = tuple(jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in (outs, lses))
+    launch = Launch(merge_states, _Static(patches, num_parts), patches.count, target, num_warps=1)
+    return launch(State(outs, lses, None), results)  # type: ignore[arg-type]
+
+
 @triton.jit
 def merge_states(parts: State, results: tl.tuple, static: tl.constexpr) -> None:
     """The kernel."""
-    merge_patch(parts, 0, static.num_parts, None, 1, results, 0, tl.program_id(0), static.patches)
+    job = MergeJob(0, 0, static.num_parts, 1, 0)
+    merge_patch(job, tl.program_id(0), parts, None, results, 1, static.patches)
 
 
 @triton.jit
 def merge_patch(
-    parts: State,
-    first_part: tl.tensor,
-    count: tl.tensor,
-    sinks: tl.tensor,
-    num_heads: tl.constexpr,
-    results: tl.tuple,
-    result: tl.tensor,
+    job: MergeJob,
     patch: tl.tensor,
+    parts: State,
+    sinks: tl.tensor,
+    results: tl.tuple,
+    num_heads: tl.constexpr,
     patches: tl.constexpr,
 ) -> None:
-    """Merges a patch of `count` consecutive parts into result number `result`."""
-    num_rows: tl.constexpr = patches.num_rows
-    rows = tl.cast(patch // patches.across, tl.int64) * patches.rows + tl.arange(0, patches.rows)
-    first_channel = patch % patches.across * patches.channels
+    """Merges one patch of a job's parts into its output and log-sum-exp.
+
+    Without a `row_sum`, the parts are finished results and `row_max` is their log-sum-exp.
+    """
+    row, first_channel = patch // patches.across, patch % patches.across * patches.channels
     channels = first_channel + tl.arange(0, patches.channels)
-    sources = tl.where(rows < num_rows, rows + tl.cast(first_part, tl.int64) * num_rows, -1)
-    state = states.fold(parts, sources, channels, count, num_rows, patches.width, patches.at_once)
-    out, lse = states.finish(state, sinks, rows, num_heads)
-    rows = tl.where(rows < num_rows, rows + tl.cast(result, tl.int64) * num_rows, -1)
+    acc = tl.zeros((1, patches.channels), tl.float32)
+    row_max, row_sum = tl.full((1,), NO_LOGIT, tl.float32), tl.zeros((1,), tl.float32)
+    for first in range(0, job.num_pieces, patches.at_once):
+        part = first + tl.arange(0, patches.at_once)
+        live = part < job.num_pieces
+        index = (job.first_slot + part).to(tl.int64) * patches.num_rows + row
+        pointers, mask = states.row_pointers(parts.acc, index, channels, patches.width)
+        accs = tl.load(pointers, mask & live[:, None], 0).to(tl.float32)
+        maxima = tl.load(parts.row_max + index, live, -INF)
+        if parts.row_sum is None:
+            accs, sums = tl.where(maxima[:, None] == -INF, 0.0, accs), 1.0
+        else:
+            sums = tl.load(parts.row_sum + index, live, 0)
+        new_max = tl.maximum(row_max, tl.max(maxima))
+        weights, rescale = exp(maxima - new_max), exp(row_max - new_max)
+        acc = acc * rescale[:, None] + tl.sum(accs * weights[:, None], axis=0)[None, :]
+        row_max, row_sum = new_max, row_sum * rescale + tl.sum(sums * weights)
+    rows = tl.zeros((1,), tl.int64) + row
+    out, lse = states.finish(State(acc, row_max, row_sum), sinks, rows, num_heads)
+    rows += tl.cast(job.request, tl.int64) * patches.num_rows
     states.store_rows(results[0], rows, first_channel, out, patches.width)
     states.store_rows(results[1], rows, first_channel, lse, patches.width)

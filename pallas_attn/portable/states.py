@@ -48,38 +48,3 @@ def store_rows(
             channels = first_channel + tl.arange(0, x.shape[1])
             pointers, mask = row_pointers(array, rows, channels, width)
             tl.store(pointers, x.to(array.dtype.element_ty), mask)
-
-
-@triton.jit
-def fold(
-    parts: State,
-    rows: tl.tensor,
-    channels: tl.tensor,
-    count: tl.tensor,
-    stride: tl.constexpr,
-    width: tl.constexpr,
-    at_once: tl.constexpr,
-) -> State:
-    """Combines `count` parts that start at the given rows and lie `stride` rows apart.
-
-    Without a `row_sum`, the parts are finished results and `row_max` is their log-sum-exp.
-    """
-    acc = tl.zeros((rows.shape[0], channels.shape[0]), tl.float32)
-    row_max = tl.full(rows.shape, NO_LOGIT, tl.float32)
-    row_sum = tl.zeros(rows.shape, tl.float32)
-    for first in range(0, count, at_once):
-        part = first + tl.arange(0, at_once)[:, None]
-        live = (part < count) & (rows >= 0)[None, :]
-        index = rows[None, :] + part.to(tl.int64) * stride
-        pointers, mask = row_pointers(parts.acc, index, channels, width)
-        accs = tl.load(pointers, mask & live[:, :, None], 0).to(tl.float32)
-        maxima = tl.load(parts.row_max + index, live, -INF)
-        if parts.row_sum is None:
-            accs, sums = tl.where(maxima[:, :, None] == -INF, 0.0, accs), 1.0
-        else:
-            sums = tl.load(parts.row_sum + index, live, 0)
-        new_max = tl.maximum(row_max, tl.max(maxima, axis=0))
-        weights, rescale = exp(maxima - new_max[None, :]), exp(row_max - new_max)
-        acc = acc * rescale[:, None] + tl.sum(accs * weights[:, :, None], axis=0)
-        row_max, row_sum = new_max, row_sum * rescale + tl.sum(sums * weights, axis=0)
-    return State(acc, row_max, row_sum)

@@ -113,7 +113,7 @@ def describe(options: Options, operands: Operands, rows: int) -> Attention:
     dtype = operand_dtype(spec, operands.q.dtype)
     return Attention(
         options,
-        choose(options, dtype, rows),
+        _choose(options, dtype, rows, sparse=operands.selection is not None),
         pool("k"),
         pool("v"),
         {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}[dtype.name],
@@ -123,6 +123,39 @@ def describe(options: Options, operands: Operands, rows: int) -> Attention:
     )
 
 
-def choose(options: Options, dtype: np.dtype, rows: int) -> Tiling:
-    """Takes the largest tiles that fit."""
-    return Tiling(min(padded(rows), 64), 64 if dtype.itemsize == 2 else 16, 2, 4, 2)
+def _choose(options: Options, dtype: np.dtype, rows: int, *, sparse: bool) -> Tiling:
+    """Starts from what was fastest on an H100, and shrinks that until it fits the card."""
+    spec, room = options.spec, options.target.shared_bytes
+    size = padded(max(spec.head_dim, spec.value_dim), 64)
+    if dtype.itemsize == 4:  # No tensor cores, so rows cost time even when they are padding.
+        tiling = Tiling(min(padded(rows, 8), 8192 // size, 64), 32, 1, 4, 2)
+    elif rows > 32 and size <= 256:  # Bound by arithmetic.
+        wide = rows > 64 and size > 64
+        tiling = Tiling(128, 64, 2, 8, 1) if wide else Tiling(64, 64, 2, 4, 2)
+    elif spec.dtype == checks.FP8 and size <= 128:  # Bound by conversion, and barriers stall it.
+        tiling = Tiling(16, 4096 // size, 2, 1, 8)
+    else:  # Bound by memory.
+        tiling = Tiling(min(padded(rows), 32 if size <= 256 else 16), 8192 // size, 2, 4, 2)
+    if sparse:  # Filling a deeper pipeline takes longer than a short piece gains.
+        tiling = dataclasses.replace(tiling, depth=1)
+
+    shrinking = ("depth", 1), ("block_kv", 32), ("block_q", 64), ("block_kv", 16), ("block_q", 16)
+    for field, least in shrinking:
+        while _shared_bytes(tiling, spec, dtype) > room and getattr(tiling, field) > least:
+            tiling = dataclasses.replace(tiling, **{field: getattr(tiling, field) // 2})
+    blocks = min(tiling.blocks_per_core, max(room // _shared_bytes(tiling, spec, dtype), 1))
+    num_warps = min(tiling.num_warps, max(tiling.block_q // 16, 4))
+    return dataclasses.replace(tiling, num_warps=num_warps, blocks_per_core=blocks)
+
+
+def _shared_bytes(tiling: Tiling, spec: CacheSpec, dtype: np.dtype) -> int:
+    """Bounds what Triton allocates. `tests/compile_triton.py` checks it."""
+    keys, values = padded(spec.head_dim), padded(spec.value_dim)
+    tile = tiling.block_kv * (keys + values)
+    tall = tiling.block_q >= 64  # Then a matmul may read shared memory while the next tile loads.
+    stored = (tiling.depth + tall) * tile * spec.dtype.itemsize
+    converted = (
+        tile * dtype.itemsize if spec.dtype != dtype and (tall or dtype.itemsize == 4) else 0
+    )
+    rows = tiling.block_q * (keys + tiling.block_kv) * dtype.itemsize
+    return stored + converted + rows + 2048
