@@ -1,4 +1,4 @@
-# Each target first sets up $(VENV), with the newest Python found and CUDA support if there is a GPU.
+# Each target first sets up $(VENV), with the newest Python found and CUDA and Triton if there is a GPU.
 VENV ?= .venv
 PYTHON := $(VENV)/bin/python
 SETUP := pyproject.toml constraints.txt

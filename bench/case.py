@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,7 @@ import pallas_attn as pa
 from bench.timing import REPEATS
 from pallas_attn import backends
 from pallas_attn.backends import Backend
-from pallas_attn.layouts import CacheSpec, Layout
+from pallas_attn.layouts import CacheSpec
 
 _XLA_REPEATS = 3
 
@@ -41,7 +41,7 @@ class Case(abc.ABC):
       recorded: The fastest accurate peer and its microseconds, from a separate run on an H100
         80GB HBM3 with its splits tuned for the case. docs/performance.md gives the versions.
       target: The time that this project aims for on that card.
-      vectorized: The form of V, if the cache is in the "vectorized" layout and not "NHD".
+      vectorized: "plain V" or "transposed V", if the cache has that layout and not "NHD".
     """
 
     workload: str
@@ -52,7 +52,7 @@ class Case(abc.ABC):
     _: dataclasses.KW_ONLY
     recorded: tuple[str, float] | None = None
     target: float | None = None
-    vectorized: Literal["plain V", "transposed V"] | None = None
+    vectorized: str | None = None
 
     @property
     def label(self) -> str:
@@ -122,15 +122,23 @@ def random_cache(
 ) -> pa.PagedKVCache:
     """Returns a cache of `dtype`, or else of FP8 with per-token scales."""
     dtype = jnp.dtype(jnp.float8_e4m3fn if fp8 else dtype)
-    sizes = num_pages, page_size or case.page_size or 1, case.heads[1], *[case.head_dim] * 2
-    layout: Layout = "vectorized" if case.vectorized else "NHD"
-    spec = CacheSpec(layout, dtype, None, *sizes, transposed_v=case.vectorized == "transposed V")
+    spec = CacheSpec(
+        layout="vectorized" if case.vectorized else "NHD",
+        dtype=dtype,
+        num_layers=None,
+        num_pages=num_pages,
+        page_size=page_size or case.page_size or 1,
+        num_kv_heads=case.heads[1],
+        head_dim=case.head_dim,
+        value_dim=case.head_dim,
+        transposed_v=case.vectorized == "transposed V",
+    )
     k, v = normal(1, spec.pool_shape("k"), dtype), normal(2, spec.pool_shape("v"), dtype)
-    scales = [
-        jax.random.uniform(key, spec.scale_shapes()[-1], jnp.float32, 0.5, 1.5)
-        for key in (jax.random.split(jax.random.key(3, impl="rbg")) if fp8 else ())
-    ]
-    return pa.PagedKVCache(k, v, *scales, layout=layout)
+    k_scale, v_scale = (
+        jax.random.uniform(key, spec.scale_shapes()[-1], jnp.float32, 0.5, 1.5) if fp8 else None
+        for key in jax.random.split(jax.random.key(3, impl="rbg"))
+    )
+    return pa.PagedKVCache(k, v, k_scale, v_scale, spec.layout)
 
 
 def vectorized(cases: Iterable[AnyCase], workload: str) -> list[AnyCase]:

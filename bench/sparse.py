@@ -14,9 +14,9 @@ from bench.case import (
     Case,
     Contender,
     forced,
+    normal,
     plain_read,
     random_cache,
-    normal,
     shuffled_table,
     token_bytes,
 )

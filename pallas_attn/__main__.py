@@ -16,7 +16,7 @@ import numpy as np
 import pallas_attn as pa
 from pallas_attn import backends
 
-_LENS, _Q_LENS = (300, 37, 0), (20, 3, 0)
+_LENS, _Q_LENS, _SELECTED = (300, 37, 0), (20, 3, 0), 60
 _Q_HEADS, _KV_HEADS, _HEAD_DIM, _PAGE_SIZE = 8, 2, 128, 64
 _BF16_LIMIT, _FP8_LIMIT = 2.0**-7, 2.0**-4  # Of the error, relative to the largest value.
 
@@ -65,6 +65,11 @@ def _attention_checks() -> Iterator[Check]:
         seen = (slice(i - positions[i], i + 1) for i in new)
         return np.array([_attend(x, k[s], v[s]) for x, s in zip(chunks, seen, strict=True)])
 
+    indices = rng.integers(-9, lens[:, None], (len(lens), _SELECTED))  # Negative ones are skipped.
+
+    def chosen(b: int) -> np.ndarray:
+        return np.flatnonzero(requests == b)[indices[b][indices[b] >= 0]]
+
     def planned(q: jax.Array, cache: pa.PagedKVCache, table: Any, lens: Any, **options: Any) -> Any:
         plan = pa.plan_decode(lens, cache, num_q_heads=_Q_HEADS)
         return pa.paged_decode(q, cache, table, plan, **options)
@@ -80,6 +85,10 @@ def _attention_checks() -> Iterator[Check]:
         want = np.array([_attend(q[b], *tokens(cache)[:, requests == b]) for b in range(len(lens))])
         args = (q, cache, table, lens)
         yield Check(f"plan_decode + paged_decode, {name}", planned, args, want, _BF16_LIMIT, True)
+
+        want = np.array([_attend(q[b], *tokens(cache)[:, chosen(b)]) for b in range(len(lens))])
+        selection = (q, cache, table, indices)
+        yield Check(f"sparse_decode, {name}", pa.sparse_decode, selection, want, _BF16_LIMIT, True)
 
         want = attend_chunks(*tokens(cache))
         batch = (chunks, cache, table, lens, cu_q_lens)
@@ -164,16 +173,20 @@ def main(argv: list[str] | None = None) -> int:
     argparse.ArgumentParser(prog="python -m pallas_attn", description=__doc__).parse_args(argv)
     target = backends.current_target()
     print(f"pallas_attn {pa.__version__} with JAX {jax.__version__} on {target.kind}")
-    if obstacle := backends.obstacle("mosaic", target):
-        print(f"The Mosaic kernels do not run here: {obstacle}.")
-    elif target.interpret:
-        print("No GPU: calls use XLA. The Mosaic kernels are checked in a slow interpreter.")
+    if target.interpret:
+        print("No GPU: calls use XLA. Any kernel below is checked in a slow interpreter.")
+    kernels = []
+    for kernel in backends.KERNELS:
+        if obstacle := backends.obstacle(kernel, target):
+            print(f"The {kernel} back end does not run here: {obstacle}.")
+        else:
+            kernels.append(kernel)
     print(f"\n{'operation':34}{'back end':22}{'error':>8}{'time':>13}")
     passed = []
     for check in (*_attention_checks(), *_kda_checks()):
-        if check.has_kernel and not obstacle:
-            label, repeats = ("mosaic, interpreted", 1) if target.interpret else ("mosaic", 20)
-            passed.append(_report(check, "mosaic", label, repeats))
+        for kernel in kernels if check.has_kernel else ():
+            label, repeats = (f"{kernel}, interpreted", 1) if target.interpret else (kernel, 20)
+            passed.append(_report(check, kernel, label, repeats))
         passed.append(_report(check, "xla", "xla", repeats=20))
     print("\nErrors are relative to the largest value. Times are wall-clock, with dispatch.")
     print("All checks passed." if all(passed) else f"{passed.count(False)} checks FAILED.")

@@ -5,6 +5,7 @@ import contextvars
 import dataclasses
 import functools
 import importlib
+import os
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, get_args
@@ -12,12 +13,14 @@ from typing import Any, Literal, get_args
 import jax
 
 Backend = Literal["mosaic", "triton", "xla"]
+KERNELS: tuple[Backend, ...] = ("mosaic", "triton")
 
 # Why each kernel cannot take a call's shapes, or None if it can. The fastest comes first.
 Unfit = Mapping[Backend, str | None]
 
 # The KiB of shared memory that one block may have. Any other NVIDIA card has 99, and AMD card 64.
 _SHARED_KIB = {"8.0": 163, "8.7": 163, "9.0": 227, "10.0": 227, "10.3": 227, "gfx950": 160}
+_TRITON_CACHE = "TRITON_CACHE_DIR"
 
 
 class FallbackWarning(UserWarning):
@@ -93,30 +96,38 @@ def tracing_for(target: Target) -> Iterator[None]:
 
 
 def obstacle(kernel: Backend, target: Target) -> str | None:
-    """Says why no kernel of this back end can run on `target`, or returns None."""
+    """Says why no kernel of this back end can run on `target` as installed, or returns None."""
     if jax.__version_info__ < (0, 11, 2):
         return f"it needs JAX 0.11.2 or newer, on Python 3.12 or newer; this is {jax.__version__}"
-    if kernel == "mosaic":
-        if target.interpret:
-            return None if target.can_interpret else "with no GPU it needs JAX 0.12's interpreter"
-        if target.compute_capability != "9.0":
-            return f"it needs a Hopper GPU (H100, H200), and this is {target.kind}"
-        return None
-    if target.interpret:
+    if not target.interpret:
+        return wrong_gpu(kernel, target) or (_triton_fault() if kernel == "triton" else None)
+    if kernel == "triton":
         return None if target.interprets_triton else "it needs a GPU"
-    if (target.cuda_capability or 80) < 80:
+    return None if target.can_interpret else "with no GPU it needs JAX 0.12's interpreter"
+
+
+def wrong_gpu(kernel: Backend, target: Target) -> str | None:
+    """Says why a back end does not serve a GPU, or returns None."""
+    if kernel == "mosaic" and target.compute_capability != "9.0":
+        return f"it needs a Hopper GPU (H100, H200), and this is {target.kind}"
+    if target.cuda_capability is not None and target.cuda_capability < 80:
         return f"it needs an Ampere GPU or newer, and this is {target.kind}"
-    return _triton_fault()
+    return None
 
 
 @functools.cache
 def _triton_fault() -> str | None:
     """Says what is wrong with the installed Triton, if anything."""
     fix = 'it needs the extra "pallas_attn[triton]"'
+    cache_folder = os.environ.get(_TRITON_CACHE)
     try:
         bridge, triton = map(importlib.import_module, ("jax_triton", "triton"))
     except ImportError as error:
         return f"{fix} ({error})"
+    finally:  # Importing jax-triton clears this, which breaks Triton for PyTorch in this process.
+        os.environ.pop(_TRITON_CACHE, None)
+        if cache_folder is not None:
+            os.environ[_TRITON_CACHE] = cache_folder
     ours, theirs = bridge.__version_info__, tuple(map(int, triton.__version__.split(".")[:2]))
     if (ours >= (0, 4) and theirs >= (3, 7)) or (ours[:3] == (0, 3, 1) and theirs == (3, 6)):
         return None

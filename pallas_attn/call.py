@@ -53,7 +53,7 @@ class Operands(NamedTuple):
     layer: tuple[Any, ...]  # Empty, or one scalar.
     scale: Any  # None, or a scalar that multiplies `Options.scale`.
     sinks: Any  # None or [Hq]
-    selection: Selection | None = None
+    selection: Any = None  # A `Selection`, in sparse decode.
 
 
 class Results(NamedTuple):

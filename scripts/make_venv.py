@@ -71,7 +71,8 @@ def main() -> None:
         print(f"Making {args.venv} with Python {'.'.join(map(str, max(found)))}", flush=True)
         subprocess.run([found[max(found)], "-m", "venv", args.venv], check=True)
 
-    extras = ",".join(filter(None, [args.extras, cuda_extra()]))
+    cuda = cuda_extra()
+    extras = ",".join(filter(None, [args.extras, cuda, cuda and "triton"]))
     project = f".[{extras}]" if extras else "."
     print(f"Installing {' '.join([project, *args.requirements])}", flush=True)
     pip = [

@@ -7,7 +7,6 @@ pytest module because it sets up JAX's environment before importing it.
 """
 
 import collections
-import functools
 import os
 import pathlib
 import re
@@ -17,11 +16,9 @@ import tempfile
 os.environ.update(JAX_PLATFORMS="cpu", MOSAIC_GPU_DUMP_PTXAS="1")
 
 import jax
-import jax.numpy as jnp
 import nvidia
 from jax.experimental import topologies
 
-import pallas_attn as pa
 from pallas_attn import backends
 from tests.call_shapes import decode, extras, kda, merge, paged_prefill, prefill, sparse, spec
 from tests.machine import H100

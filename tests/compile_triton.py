@@ -23,6 +23,8 @@ from tests.call_shapes import decode, extras, kda, merge, paged_prefill, prefill
 from tests.machine import H100
 from tests.problems import BF16, FP8, FP16, FP32
 
+VERSIONS = f"jax-triton {jax_triton.__version__}, Triton {triton.__version__}"
+
 # The KiB that a block may have, from the vendors' documents and not from the code under test.
 CARDS = {
     "sm_80": (Target("A100", "8.0", 108), 163),
@@ -45,7 +47,7 @@ CONFIGURATIONS = {
 
 
 def compile_for(target, function, args):
-    """Returns the name, shared bytes and code of each kernel that jax-triton compiles for a call."""
+    """Returns the name, shared bytes and code of each kernel that a call compiles."""
     kernels, make = [], gpu_triton.TritonKernel
 
     def record(name, num_warps, num_ctas, shared_bytes, code, *rest):
@@ -70,7 +72,7 @@ def main():
             sizes = [size / 1024 for _, size, _ in compile_for(target, *call)]
             failed |= (too_large := max(sizes) > limit)
             print(
-                f"jax-triton {jax_triton.__version__}, Triton {triton.__version__}, {card}, {name}:",
+                f"{VERSIONS}, {card}, {name}:",
                 " and ".join(f"{size:.0f}" for size in sizes),
                 f"of {limit} KiB" + ": TOO LARGE" * too_large,
                 flush=True,

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import sys
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share the GPU.
 
@@ -42,6 +43,21 @@ def backend(request):
 @pytest.fixture(params=KERNELS)
 def kernel(request):
     return request.param
+
+
+@pytest.fixture
+def triton():
+    if "triton" not in KERNELS:
+        pytest.skip("Triton cannot run here")
+    return "triton"
+
+
+@pytest.fixture
+def without_triton(monkeypatch):
+    """A machine without the extra, on which no fall-back has warned yet."""
+    monkeypatch.setitem(sys.modules, "jax_triton", None)
+    monkeypatch.setattr(backends, "_triton_fault", backends._triton_fault.__wrapped__)
+    monkeypatch.setattr(backends, "_warned", set())
 
 
 @pytest.fixture(autouse=True)

@@ -15,8 +15,7 @@ HAS_MOSAIC = backends.obstacle("mosaic", H100) is None
 ON_GPU = jax.default_backend() == "gpu"
 ON_HOPPER = HAS_MOSAIC and backends.current_target().compute_capability == "9.0"
 INTERPRETED = HAS_MOSAIC and not ON_GPU
-HAS_TRITON = HAS_MOSAIC and importlib.util.find_spec("triton") is not None
-INTERPRETS_TRITON = INTERPRETED and HAS_TRITON
+INTERPRETS_TRITON = INTERPRETED and importlib.util.find_spec("triton") is not None
 
 _RUNS = {
     "mosaic": ON_HOPPER or INTERPRETED,
@@ -25,7 +24,6 @@ _RUNS = {
 KERNELS = tuple(name for name, runs in _RUNS.items() if runs)
 BACKENDS = ("xla", *KERNELS)
 
-needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="Triton is not installed")
 needs_mosaic = pytest.mark.skipif(not HAS_MOSAIC, reason="Mosaic needs JAX 0.11.2")
 runs_mosaic = pytest.mark.skipif("mosaic" not in BACKENDS, reason="Mosaic cannot run here")
 

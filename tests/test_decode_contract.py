@@ -5,8 +5,8 @@ import jax
 import pytest
 from absl.testing import parameterized
 
-from tests.decode_cases import CASES, GPU_BEYOND_MOSAIC, GPU_CASES, BEYOND_MOSAIC
-from tests.machine import BACKENDS, beyond_mosaic, needs_triton
+from tests.decode_cases import BEYOND_MOSAIC, CASES, GPU_BEYOND_MOSAIC, GPU_CASES
+from tests.machine import BACKENDS, beyond_mosaic
 from tests.problems import make_problem
 
 
@@ -41,8 +41,7 @@ def test_drawn_case_matches_oracle(kernel, name):
 
 
 @pytest.mark.gpu
-@needs_triton
 @pytest.mark.parametrize("name", GPU_BEYOND_MOSAIC)
-def test_triton_matches_oracle_beyond_mosaic(name):
+def test_triton_matches_oracle_beyond_mosaic(triton, name):
     problem, call = GPU_BEYOND_MOSAIC[name]
-    make_problem(**problem).check("triton", **call)
+    make_problem(**problem).check(triton, **call)

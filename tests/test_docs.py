@@ -44,3 +44,12 @@ def test_figures_are_from_the_current_run():
     for page, text in report.current_pages().items():
         assert "<!-- results -->" in text
         assert page.read_text() == text, "Run python -m bench.report."
+
+
+def test_support_table_is_what_the_code_says():
+    from scripts import support_table
+
+    assert "<!-- support -->" in support_table.current_page()
+    assert support_table.PAGE.read_text() == support_table.current_page(), (
+        "Run python -m scripts.support_table."
+    )

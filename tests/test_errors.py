@@ -1,6 +1,4 @@
-"""Bad input gets an error that names the argument; a slow path gets a warning."""
-
-import dataclasses
+"""Bad input gets an error that names the argument."""
 
 import jax
 import jax.numpy as jnp
@@ -8,8 +6,7 @@ import numpy as np
 import pytest
 
 import pallas_attn as pa
-from pallas_attn import backends
-from tests.machine import H100, lower_for_hopper, needs_mosaic
+from tests.machine import lower_for_hopper, needs_mosaic
 from tests.problems import BF16, FP8, FP16, FP32, make_problem
 
 Q, POOL = np.zeros((2, 4, 64), BF16), np.zeros((6, 16, 2, 64), BF16)
@@ -47,7 +44,22 @@ def paged(q=Q, table=TABLE, lens=LENS, offsets=(0, 1, 2), **options):
     return pa.paged_prefill(q, CACHE, table, lens, offsets, **options)
 
 
+def sparse(q=Q, table=TABLE, indices=TABLE, request_ids=None, **options):
+    return pa.sparse_decode(q, CACHE, table, indices, request_ids, **options)
+
+
 BAD_CALLS = {
+    r"q must have shape \[R, Hq, 64\]": lambda: sparse(Q[:, None]),
+    "heads in q must be a multiple of the cache's 2 KV heads, got 1": lambda: sparse(Q[:, :1]),
+    r"indices must have shape \[2, S\] \(one row for each": lambda: sparse(indices=LENS),
+    "indices must have an integer dtype": lambda: sparse(indices=TABLE > 0),
+    r"page_table must have shape \[2, max_pages\] .* pass request_ids": lambda: sparse(
+        table=TABLE[:1]
+    ),
+    r"page_table must have shape \[B, max_pages\]": lambda: sparse(table=LENS, request_ids=LENS),
+    r"request_ids must have shape \[2\]": lambda: sparse(request_ids=[0]),
+    "request_ids must have an integer dtype": lambda: sparse(request_ids=[0.0, 1.0]),
+    "split_size .* got -1": lambda: sparse(split_size=-1),
     r"q must have shape \[B, Sq, Hq, D\] or \[N, Hq, D\]": lambda: packed(Q[0]),
     r"k must have shape \[1, Skv, Hkv, 64\] \(to match q": lambda: dense(k=POOL[:2]),
     r"k must have shape \[M, Hkv, 64\]": lambda: packed(k=POOL),
@@ -180,6 +192,7 @@ def test_grad_says_that_the_library_is_for_inference():
         lambda x: decode(Q + x.astype(BF16)),
         lambda x: packed(Q + x.astype(BF16)),
         lambda x: paged(Q + x.astype(BF16)),
+        lambda x: sparse(Q + x.astype(BF16)),
         lambda x: pa.append_kv(CACHE, NEW.astype(FP32) + x, NEW, [0]).k,
         lambda x: pa.merge_states(Q, jnp.zeros((2, 4)) + x)[1],
     ):
@@ -202,33 +215,3 @@ def test_oversized_scratch_is_refused_with_a_size_that_fits():
     with pytest.raises(ValueError, match=r"num_splits=1000 needs .* num_splits=496"):
         lower(num_splits=1000)
     assert "mosaic_gpu" in lower(split_size=512)
-
-
-@pytest.mark.parametrize(
-    ("target", "q", "reason"),
-    [
-        (backends.Target("NVIDIA L4", "8.9", 58), Q, "Hopper GPU .* NVIDIA L4|needs JAX 0.11.2"),
-        (H100, Q.astype(FP16), "cache in q's dtype"),
-    ],
-)
-def test_fallback_on_a_gpu_warns_once_and_a_forced_kernel_raises(target, q, reason, monkeypatch):
-    monkeypatch.setattr(backends, "_warned", set())
-    with backends.tracing_for(target):
-        with pytest.warns(pa.FallbackWarning, match=reason) as caught:
-            _ = decode(q), decode(q), decode(q, backend="xla")
-        assert [warning.filename for warning in caught] == [__file__]
-        with pytest.raises(NotImplementedError, match=reason):
-            decode(q, backend="mosaic")
-
-
-def test_prefill_fallback_warning_points_at_the_caller(monkeypatch):
-    monkeypatch.setattr(backends, "_warned", set())
-    with backends.tracing_for(H100), pytest.warns(pa.FallbackWarning, match="float32") as caught:
-        _ = packed(Q.astype(FP32)), paged(Q.astype(FP32))
-    assert [warning.filename for warning in caught] == [__file__] * 2
-
-
-def test_mosaic_declines_an_interpreter_that_cannot_run_it():
-    old = dataclasses.replace(H100, compute_capability=None, can_interpret=False)
-    with backends.tracing_for(old), pytest.raises(NotImplementedError, match="needs JAX"):
-        decode(backend="mosaic")

@@ -128,8 +128,8 @@ def test_grad_says_that_the_library_is_for_inference(function):
         jax.grad(lambda state: function(state=state, backend="xla")[1].sum())(STATE)
 
 
-def test_only_decode_warns_of_a_fallback_and_points_at_the_caller(monkeypatch):
-    monkeypatch.setattr(backends, "_warned", set())
+@pytest.mark.usefixtures("without_triton")
+def test_only_decode_warns_of_a_fallback_and_points_at_the_caller():
     with backends.tracing_for(H100), pytest.warns(pa.FallbackWarning, match="K and V") as caught:
         jax.eval_shape(lambda: (packed(), split(), prefill()))
     assert [warning.filename for warning in caught] == [__file__] * 2

@@ -3,8 +3,8 @@
 import jax
 import pytest
 
-from tests.machine import beyond_mosaic, needs_triton
-from tests.prefill_cases import CASES, GPU_BEYOND_MOSAIC, GPU_CASES, BEYOND_MOSAIC
+from tests.machine import beyond_mosaic
+from tests.prefill_cases import BEYOND_MOSAIC, CASES, GPU_BEYOND_MOSAIC, GPU_CASES
 from tests.prefill_problems import make_prefill
 
 
@@ -29,8 +29,7 @@ def test_drawn_case_matches_oracle(kernel, name):
 
 
 @pytest.mark.gpu
-@needs_triton
 @pytest.mark.parametrize("name", GPU_BEYOND_MOSAIC)
-def test_triton_matches_oracle_beyond_mosaic(name):
+def test_triton_matches_oracle_beyond_mosaic(triton, name):
     problem, call = GPU_BEYOND_MOSAIC[name]
-    make_prefill(**problem).check("triton", **call)
+    make_prefill(**problem).check(triton, **call)

@@ -22,17 +22,19 @@ TINY = llama.Config(256, 192, 128, 2, 3, 1, eos_token_id=-1)
 def test_self_check_passes(capsys):
     assert self_check.main([]) == 0
     rows = [line for line in capsys.readouterr().out.splitlines() if line.endswith(" ok")]
-    assert len(rows) == 4 + 8 * len(BACKENDS)
+    assert len(rows) == 4 + 10 * len(BACKENDS)
 
 
 def test_self_check_notices_a_wrong_result(monkeypatch, capsys):
     decode = pa.paged_decode
     monkeypatch.setattr(pa, "paged_decode", lambda *args, **kw: decode(*args, scale=0.2, **kw))
+    sparse = pa.sparse_decode
+    monkeypatch.setattr(pa, "sparse_decode", lambda *x, **kw: sparse(*x[:3], x[3].clip(0), **kw))
     kda = pa.kda_prefill
     monkeypatch.setattr(pa, "kda_prefill", lambda *args, **kw: kda(*args, **kw | {"scale": 1.03}))
-    monkeypatch.setattr(backends, "mosaic_obstacle", lambda _: "it is switched off")
+    monkeypatch.setattr(backends, "obstacle", lambda *_: "it is switched off")
     assert self_check.main([]) == 1
-    assert "3 checks FAILED" in capsys.readouterr().out
+    assert "5 checks FAILED" in capsys.readouterr().out
 
 
 @pytest.fixture
@@ -66,7 +68,16 @@ class TestExample:
 
 
 def test_benchmark_with_no_gpu_says_so(tmp_path):
-    command = [sys.executable, "-m", "bench", "--only", "uneven", "--out", tmp_path / "run.json"]
+    command = [
+        sys.executable,
+        "-m",
+        "bench",
+        "--only",
+        "uneven",
+        "sparse",
+        "--out",
+        tmp_path / "run.json",
+    ]
     environment = os.environ | {"JAX_PLATFORMS": "cpu"}
     run = subprocess.run(
         command, env=environment, cwd=make_venv.ROOT, capture_output=True, text=True
@@ -74,6 +85,7 @@ def test_benchmark_with_no_gpu_says_so(tmp_path):
     assert run.returncode == 0, run.stderr
     assert "No GPU" in run.stdout
     assert "| 2003 + 7 x 57" in run.stdout
+    assert "| 2 x 67 of 1000" in run.stdout
     results = json.loads((tmp_path / "run.json").read_text())
     assert (results["device"], results["versions"]["jax"]) == ("cpu", jax.__version__)
     assert results["rows"][0]["times"]["ours"]["us"] > 0

@@ -14,7 +14,7 @@ from tests.sparse_problems import make_sparse
 
 
 def test_a_repeat_counts_each_time_and_an_invalid_index_not_at_all(backend):
-    """With q = 0 and V[t] = t + 1, a row gives the mean of its values and the log of their count."""
+    """With q = 0 and V[t] = t + 1, a row gives its mean value, and the log of its count."""
     rows = [[0, 3, 3, -1], [-1, -9, 5, 7], [1, INT32_MAX, 16, 1], [-1, 48, -1, -1], [2, 2, 2, 2]]
     problem = make_sparse([8], rows, request_ids=[0, 0, 0, 0, 1], q=0.0, v=ramp_values)
     problem.q[3:] = np.nan  # Rows with no key may be padding.
@@ -77,7 +77,7 @@ def test_new_selections_replay_with_no_compile_and_no_transfer(backend):
 
     @jax.jit
     @chex.assert_max_traces(n=1)
-    def decode(selections):
+    def decode(q, cache, table, selections):
         def one(_, selection):
             return None, problem.function(backend)(q, cache, table, *selection)
 
@@ -88,7 +88,7 @@ def test_new_selections_replay_with_no_compile_and_no_transfer(backend):
         indices, ids = rng.integers(-300, 700, (16, 2, 600)), rng.integers(-1, 2, (16, 2))
         selections = jax.device_put((np.int32(indices), np.int32(ids)))
         with jax.transfer_guard_device_to_host("disallow"):
-            out, lse = jax.block_until_ready(decode(selections))
+            out, lse = jax.block_until_ready(decode(q, cache, table, selections))
         for i in (0, 7, 15):
             now = problem.replace(indices=indices[i], request_ids=ids[i])
             now.assert_solved(np.asarray(out[i]), np.asarray(lse[i]))

@@ -107,7 +107,7 @@ def _attend_piece(
     index = row_block * attention.tiling.block_q + tl.arange(0, attention.tiling.block_q)
     tokens = index // attention.group
     own = tokens * attention.num_q_heads + head * attention.group + index % attention.group
-    rows = tl.where(tokens < batch.q_len, piece.request.to(tl.int64) * static.rows + own, -1)
+    rows = tl.where(tokens < batch.q_len, tl.cast(piece.request, tl.int64) * static.rows + own, -1)
 
     capacity: tl.constexpr = attention.selected if attention.selected > 0 else attention.capacity
     span = Range(piece.start, tl.minimum(piece.stop, capacity))
@@ -122,7 +122,7 @@ def _attend_piece(
         states.store_rows(results.out, rows, 0, out, width)
         states.store_rows(results.lse, rows, 0, lse, width)
     elif results.partials is not None:
-        rows = tl.where(rows < 0, -1, piece.slot.to(tl.int64) * static.rows + own)
+        rows = tl.where(rows < 0, -1, tl.cast(piece.slot, tl.int64) * static.rows + own)
         for i in tl.static_range(3):
             states.store_rows(results.partials[i], rows, 0, state[i], width)
 

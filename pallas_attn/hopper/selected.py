@@ -30,8 +30,8 @@ _KEYS = WIDE.reduce(1)  # One number for each key.
 class Found(NamedTuple):
     """For each key of a tile, what the selection and the page table say. Either can be invalid."""
 
-    index: jax.Array
-    entry: jax.Array
+    position: jax.Array
+    page: jax.Array
 
 
 def declare(
@@ -114,15 +114,15 @@ class SelectedStream(PageStream):
 
     def _place(self, row: jax.Array, tile: Tile, found: Found) -> tuple[jax.Array, ...]:
         """Returns each key's page and token, which are safe to read, and whether it counts."""
-        position, page = self._position(found.index), found.entry.clip(0, self.spec.num_pages - 1)
+        position, page = self._position(found.position), found.page.clip(0, self.spec.num_pages - 1)
         live = within(self._keys(tile), tile.start, jnp.where(self._request(row)[1], tile.stop, 0))
-        live &= (position == found.index) & (page == found.entry)
+        live &= (position == found.position) & (page == found.page)
         return page, lax.rem(position, self.spec.page_size), live
 
     def _rows(self, side: Side, layer: Any, page: jax.Array, token: jax.Array) -> jax.Array:
         s, size = self.spec.strides(side), self.spec.head_dim
-        steps = (1, s.first), (layer, s.layer), (self.head, s.head), (page, s.page)
-        rows = sum(i * (step // size) for i, step in (*steps, (token, s.token.outer)))
+        first = s.first // size + layer * (s.layer // size) + self.head * (s.head // size)
+        rows = page * (s.page // size) + token * (s.token.outer // size) + first
         return self._gather(pool_of(self.cache_gmem, side), rows, WIDE)
 
     def take_values(self, tile: Tile) -> Any:

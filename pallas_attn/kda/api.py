@@ -204,7 +204,7 @@ def kda_prefill(
     if backend is not None:  # With no kernel to fall back from, there is nothing to warn of.
         reason = "it has no KDA prefill kernel"
         backends.choose(
-            "kda_prefill", backend, options.target, {"mosaic": reason, "triton": reason}
+            "kda_prefill", backend, options.target, dict.fromkeys(backends.KERNELS, reason)
         )
     return boundary.call(chunked.prefill, options, operands, pool.state, offsets, fresh)
 

@@ -18,8 +18,8 @@ from pallas_attn.portable.arithmetic import NAN, exp, find_layer, polynomial, wi
 from pallas_attn.portable.launch import Launch
 from pallas_attn.portable.tiling import padded
 
-_TILE_ELEMENTS = 32 * 128
-_NUM_WARPS = 4
+# A tile's elements and warps, by the pool's item size. With half the bytes to move, barriers show.
+_TILES = {4: (32 * 128, 4), 2: (16 * 128, 1)}
 
 _NORM_EPSILON = tl.constexpr(rule.NORM_EPSILON)
 _EXP_SERIES = tl.constexpr(rule.EXP_SERIES)
@@ -35,6 +35,7 @@ class _Static:
     per_head: bool  # Whether a head has one decay.
     num_layers: int
     num_slots: int
+    tile_elements: int
 
     @property
     def heads(self) -> Heads:
@@ -46,7 +47,7 @@ class _Static:
 
     @property
     def values(self) -> int:
-        return min(padded(self.heads.v_dim), _TILE_ELEMENTS // self.keys)
+        return min(padded(self.heads.v_dim), self.tile_elements // self.keys)
 
     @property
     def tiles(self) -> int:
@@ -56,6 +57,7 @@ class _Static:
 def decode(options: Options, operands: Operands, pool: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns the output `[B, T, HV, V]` and the pool."""
     heads, tokens = options.heads, operands.tokens
+    tile_elements, num_warps = _TILES[pool.dtype.itemsize]
     static = _Static(
         options,
         tuple(x.shape[-1] for x in tokens[:3]),
@@ -64,10 +66,11 @@ def decode(options: Options, operands: Operands, pool: jax.Array) -> tuple[jax.A
         per_head=tokens.a.shape == tokens.b.shape,
         num_layers=len(pool),
         num_slots=pool.shape[-4],
+        tile_elements=tile_elements,
     )
     blocks = len(tokens.b) * heads.num_v_heads * static.tiles
     out = jax.ShapeDtypeStruct((*tokens.b.shape, heads.v_dim), tokens.v.dtype)
-    return Launch(kda_decode, static, blocks, options.target, _NUM_WARPS)(operands, (out, pool))
+    return Launch(kda_decode, static, blocks, options.target, num_warps)(operands, (out, pool))
 
 
 @triton.jit

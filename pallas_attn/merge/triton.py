@@ -16,8 +16,8 @@ from pallas_attn.decode.schedule import MergeJob
 from pallas_attn.masks import ceil_div
 from pallas_attn.portable import states
 from pallas_attn.portable.arithmetic import INF, exp
-from pallas_attn.portable.states import NO_LOGIT
 from pallas_attn.portable.launch import Launch
+from pallas_attn.portable.states import NO_LOGIT
 from pallas_attn.portable.tiling import padded
 from pallas_attn.softmax import State
 
@@ -75,7 +75,7 @@ def merge(target: Target, outs: jax.Array, lses: jax.Array) -> tuple[jax.Array, 
 @triton.jit
 def merge_states(parts: State, results: tl.tuple, static: tl.constexpr) -> None:
     """The kernel."""
-    job = MergeJob(0, 0, static.num_parts, 1, 0)
+    job = MergeJob(0, 0, static.num_parts, 1, 0)  # type: ignore[arg-type]
     merge_patch(job, tl.program_id(0), parts, None, results, 1, static.patches)
 
 

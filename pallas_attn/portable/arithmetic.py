@@ -46,4 +46,4 @@ def find_layer(layer: tl.tuple, num_layers: tl.constexpr) -> tuple[tl.tensor, ..
     else:
         asked = tl.load(layer[0])
         used = clip(asked, 0, num_layers - 1)
-    return used.to(tl.int64), used == asked
+    return tl.cast(used, tl.int64), used == asked

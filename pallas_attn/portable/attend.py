@@ -56,16 +56,9 @@ def attend(
     residue = tl.zeros(rows.shape, tl.float32)  # What rounding took from `row_sum`.
     unit = tl.full(rows.shape, 1, tl.float32)  # `acc` counts in multiples of this.
     stop = tl.where(span.start < span.stop, tl.cdiv(span.stop, block_kv), 0)
-    if static.tiling.ahead:
-        page, token, live = keys.look(call, source, span.start // block_kv * block_kv, span, static)
     for step in tl.range(span.start // block_kv, stop, num_stages=static.num_stages):
         origin = step * block_kv
-        if static.tiling.ahead:
-            tile = keys.place(call, source, origin, span, page, token, live, static)
-            page, token, live = keys.look(call, source, origin + block_kv, span, static)
-        else:
-            page, token, live = keys.look(call, source, origin, span, static)
-            tile = keys.place(call, source, origin, span, page, token, live, static)
+        tile = keys.find(call, source, origin, span, static)
         k = keys.load(call.cache.k, source, tile, span, static.k, static)
         logits = tl.dot(q, tl.trans(k), input_precision="ieee")
         if static.k.scale_rank == 3:

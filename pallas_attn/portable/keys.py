@@ -54,47 +54,37 @@ def open_source(
 
 
 @triton.jit
-def look(call, source, origin, span, static: tl.constexpr):
-    page_size: tl.constexpr = static.spec.page_size
-    keys = origin + tl.arange(0, static.tiling.block_kv)
-    page = 0
-    position = 0
-    if call.page_table is not None:
-        table = call.page_table + source.request * static.table_shape[1]
-        if static.selected > 0:
-            position = tl.load(
-                call.selection.indices + source.row * static.selected + keys,
-                within(keys, span.start, span.stop),
-                -1,
-            )
-            live = within(position, 0, static.capacity) & within(
-                source.request, 0, static.table_shape[0]
-            )
-            page = tl.load(table + position // page_size, live, -1)
-        else:
-            column = (origin if page_size % static.tiling.block_kv == 0 else keys) // page_size
-            page = tl.load(table + column, column < static.table_shape[1], 0)
-    return page, position, page * 0
-
-
-@triton.jit
-def place(call, source, origin, span, page, position, _, static: tl.constexpr):
+def find(
+    call: Operands, source: Source, origin: tl.tensor, span: Range, static: tl.constexpr
+) -> Tile:
+    """Looks up the tile that starts at key `origin`. Only keys in `span` can be live."""
     page_size: tl.constexpr = static.spec.page_size
     offsets = tl.arange(0, static.tiling.block_kv)
     keys = origin + offsets
     live = within(keys, span.start, span.stop)
     if call.page_table is None:
+        page = 0
         token = source.request + keys
-    elif static.selected > 0:
-        live = within(page, 0, static.spec.num_pages)
-        token = tl.maximum(position, 0) % page_size
-    elif page_size % static.tiling.block_kv == 0:
-        token = origin % page_size + offsets
     else:
-        token = keys % page_size
-    return Tile(
-        keys, clip(page, 0, static.spec.num_pages - 1).to(tl.int64), token.to(tl.int64), live
-    )
+        table = call.page_table + source.request * static.table_shape[1]
+        if static.selected > 0:
+            indices = call.selection.indices + source.row * static.selected
+            position = tl.load(indices + keys, live, -1)
+            known = within(source.request, 0, static.table_shape[0])
+            in_table = known & within(position, 0, static.capacity)
+            page = tl.load(table + position // page_size, in_table, -1)
+            token, live = (
+                tl.maximum(position, 0) % page_size,
+                within(page, 0, static.spec.num_pages),
+            )
+        elif page_size % static.tiling.block_kv == 0:
+            page, token = tl.load(table + origin // page_size), origin % page_size + offsets
+        else:
+            column = keys // page_size
+            page = tl.load(table + column, column < static.table_shape[1], 0)
+            token = keys % page_size
+    page = clip(page, 0, static.spec.num_pages - 1)
+    return Tile(keys, page.to(tl.int64), token.to(tl.int64), live)
 
 
 @triton.jit

@@ -70,6 +70,8 @@ class Launch:
                 **options,
             )
         else:
+            if self.target.cuda_capability is None:
+                _mend_amd()
 
             def update(refs: list[Any]) -> None:
                 new = jax_triton.triton_call(
@@ -86,6 +88,20 @@ class Launch:
             # The zeros are replaced whole, and so are never computed.
             results = pl.run_state(update)([jnp.zeros_like(x) if is_new(x) else x for x in results])
         return jax.tree.unflatten(output_tree, results)
+
+
+@functools.cache
+def _mend_amd() -> None:
+    """jax-triton 0.4.1 compiles no kernel for AMD: it leaves out an entry that Triton reads."""
+    from triton.backends.amd.compiler import HIPBackend
+
+    make_llir = HIPBackend.make_llir
+
+    def with_entry(module: Any, metadata: dict[str, Any], options: Any) -> Any:
+        metadata.setdefault("num_ctas", options.num_ctas)
+        return make_llir(module, metadata, options)
+
+    HIPBackend.make_llir = staticmethod(with_entry)
 
 
 def is_new(output: Any) -> bool:

@@ -6,8 +6,19 @@ import math
 import numpy as np
 
 from pallas_attn import checks
-from pallas_attn.call import Operands, Options, operand_dtype
+from pallas_attn.call import Operands, Options, Selection, operand_dtype
 from pallas_attn.layouts import CacheSpec, Side, Strides
+from pallas_attn.masks import ceil_div
+
+# What is halved to make a tiling fit, in this order, and how far.
+_SHRINKING = (
+    ("depth", 1),
+    ("block_kv", 32),
+    ("block_q", 64),
+    ("block_kv", 16),
+    ("block_q", 16),
+    ("depth", 0),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,7 +28,7 @@ class Tiling:
     Attributes:
       block_q: The query rows of a block.
       block_kv: The keys in a tile.
-      depth: The tiles of K, and of V, that are on their way at once.
+      depth: The tiles of K, and of V, that load while an earlier one is attended.
       num_warps: The warps of a block.
       blocks_per_core: The blocks that a core runs at once.
     """
@@ -27,7 +38,6 @@ class Tiling:
     depth: int
     num_warps: int
     blocks_per_core: int
-    ahead: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,8 +95,6 @@ class Attention:
     @property
     def num_stages(self) -> int:
         """Triton shares its stages among the loads that depend on each other."""
-        if self.tiling.ahead:
-            return 1 + self.tiling.depth
         return 1 + self.tiling.depth * (1 + bool(self.table_shape) + bool(self.selected))
 
 
@@ -113,7 +121,7 @@ def describe(options: Options, operands: Operands, rows: int) -> Attention:
     dtype = operand_dtype(spec, operands.q.dtype)
     return Attention(
         options,
-        _choose(options, dtype, rows, sparse=operands.selection is not None),
+        _choose(options, dtype, rows, operands.selection),
         pool("k"),
         pool("v"),
         {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}[dtype.name],
@@ -123,39 +131,47 @@ def describe(options: Options, operands: Operands, rows: int) -> Attention:
     )
 
 
-def _choose(options: Options, dtype: np.dtype, rows: int, *, sparse: bool) -> Tiling:
+def _choose(options: Options, dtype: np.dtype, rows: int, selection: Selection | None) -> Tiling:
     """Starts from what was fastest on an H100, and shrinks that until it fits the card."""
     spec, room = options.spec, options.target.shared_bytes
     size = padded(max(spec.head_dim, spec.value_dim), 64)
     if dtype.itemsize == 4:  # No tensor cores, so rows cost time even when they are padding.
-        tiling = Tiling(min(padded(rows, 8), 8192 // size, 64), 32, 1, 4, 2)
+        tiling = Tiling(min(padded(rows, 8), 4096 // size), 32, 1, 4, 2)
     elif rows > 32 and size <= 256:  # Bound by arithmetic.
         wide = rows > 64 and size > 64
         tiling = Tiling(128, 64, 2, 8, 1) if wide else Tiling(64, 64, 2, 4, 2)
-    elif spec.dtype == checks.FP8 and size <= 128:  # Bound by conversion, and barriers stall it.
-        tiling = Tiling(16, 4096 // size, 2, 1, 8)
+    elif spec.dtype == checks.FP8 and size <= 256:  # Bound by conversion, which barriers stall.
+        warps = 1 if size <= 128 else 2
+        tiling = Tiling(16, 4096 * warps // size, 2, warps, 8 // warps)
     else:  # Bound by memory.
-        tiling = Tiling(min(padded(rows), 32 if size <= 256 else 16), 8192 // size, 2, 4, 2)
-    if sparse:  # Filling a deeper pipeline takes longer than a short piece gains.
-        tiling = dataclasses.replace(tiling, depth=1)
+        block_q = min(padded(rows), 32 if size <= 256 else 16)
+        tiling = Tiling(block_q, 8192 // size, 2, 4, 3 if selection else 2)
+    if selection:  # Pieces are short, and filling a pipeline delays their first tile.
+        num_rows, width = selection.indices.shape
+        tiles = num_rows * spec.num_kv_heads * ceil_div(width, tiling.block_kv)
+        one_each = tiles <= tiling.blocks_per_core * options.target.num_cores
+        tiling = dataclasses.replace(tiling, depth=0 if one_each else 1)
 
-    shrinking = ("depth", 1), ("block_kv", 32), ("block_q", 64), ("block_kv", 16), ("block_q", 16)
-    for field, least in shrinking:
-        while _shared_bytes(tiling, spec, dtype) > room and getattr(tiling, field) > least:
+    for field, least in _SHRINKING:
+        while _shared_bytes(tiling, options, dtype) > room and getattr(tiling, field) > least:
             tiling = dataclasses.replace(tiling, **{field: getattr(tiling, field) // 2})
-    blocks = min(tiling.blocks_per_core, max(room // _shared_bytes(tiling, spec, dtype), 1))
+    blocks = min(tiling.blocks_per_core, max(room // _shared_bytes(tiling, options, dtype), 1))
     num_warps = min(tiling.num_warps, max(tiling.block_q // 16, 4))
     return dataclasses.replace(tiling, num_warps=num_warps, blocks_per_core=blocks)
 
 
-def _shared_bytes(tiling: Tiling, spec: CacheSpec, dtype: np.dtype) -> int:
-    """Bounds what Triton allocates. `tests/compile_triton.py` checks it."""
+def _shared_bytes(tiling: Tiling, options: Options, dtype: np.dtype) -> int:
+    """Estimates what Triton allocates. `tests/compile_triton.py` checks that the result fits."""
+    spec = options.spec
     keys, values = padded(spec.head_dim), padded(spec.value_dim)
     tile = tiling.block_kv * (keys + values)
-    tall = tiling.block_q >= 64  # Then a matmul may read shared memory while the next tile loads.
-    stored = (tiling.depth + tall) * tile * spec.dtype.itemsize
-    converted = (
-        tile * dtype.itemsize if spec.dtype != dtype and (tall or dtype.itemsize == 4) else 0
-    )
-    rows = tiling.block_q * (keys + tiling.block_kv) * dtype.itemsize
-    return stored + converted + rows + 2048
+    # Tall matmuls, and AMD's, read shared memory while the next tile loads.
+    direct = tiling.block_q >= 64 or options.target.cuda_capability is None
+    stored = max(tiling.depth + direct, 1) * tile * spec.dtype.itemsize
+    # Elements that change on their way to a matmul are stored a second time.
+    if spec.dtype != dtype and (direct or dtype.itemsize == 4):
+        changed = tile
+    else:
+        changed = tiling.block_kv * values * (spec.layout == "vectorized")
+    rows = tiling.block_q * (keys + tiling.block_kv)
+    return stored + (changed + rows) * dtype.itemsize + 2048

@@ -16,7 +16,6 @@ _MAX_ELEMENTS = 2**24  # In a group's block of keys or of scores: 64 MiB of floa
 def decode(static: tuple[Options, int | None], operands: Operands) -> tuple[jax.Array, jax.Array]:
     """Returns the output and the log-sum-exp."""
     (options, split_size), spec = static, static[0].spec
-    assert operands.selection is not None
     (indices, request_ids), (size, _, num_q_heads, _) = operands.selection, operands.q.shape
     width, block = (
         indices.shape[1],

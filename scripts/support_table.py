@@ -1,0 +1,146 @@
+"""Writes what each back end supports into the docs: `python -m scripts.support_table`.
+
+Each row is a call or a card, and each cell is what the library's own predicate says of it.
+"""
+
+import functools
+import pathlib
+import re
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+from tabulate import tabulate
+
+import pallas_attn as pa
+from pallas_attn import backends
+from pallas_attn.backends import Target, Unfit
+
+PAGE = pathlib.Path(__file__).parents[1] / "docs/backends.md"
+
+_CARDS = {
+    "Hopper (H100, H200)": "9.0",
+    "Ampere (A100, A10, RTX 30)": "8.0",
+    "Ada (L4, L40, RTX 40)": "8.9",
+    "Blackwell (B200, RTX 50)": "10.0",
+    "AMD (MI300, MI355)": "gfx950",
+    "Turing (T4) and older": "7.5",
+}
+
+
+def unfit(function: Callable[..., Any], *args: Any) -> Unfit:
+    """Returns the reasons that a call hands to `backends.choose`, and stops it there."""
+    with mock.patch.object(backends, "choose", side_effect=InterruptedError) as choose:
+        try:
+            jax.eval_shape(lambda *args: function(*args), *args)
+        except InterruptedError:
+            return choose.call_args.args[-1]
+    raise ValueError("The call chose no back end.")
+
+
+def _attention(
+    function: str,
+    *,
+    q: Any = jnp.bfloat16,
+    kv: Any = None,
+    size: int = 128,
+    value_size: int | None = None,
+    page: int = 16,
+    tokens: int = 1,
+    layout: Any = "NHD",
+) -> Any:
+    k, v = (
+        pa.PagedKVCache.zeros(4, page, 2, n, kv or q, layout=layout)
+        for n in (size, value_size or size)
+    )
+    cache = pa.PagedKVCache(k.k, v.v, layout=layout)
+    queries, table, lens = jnp.zeros((1, tokens, 14, size), q), [[0]], [1]
+    if function == "decode":
+        return pa.paged_decode(queries, cache, table, lens)  # type: ignore[call-overload]
+    if function == "prefill":
+        return pa.paged_prefill(queries[0], cache, table, lens, [0, 1])  # type: ignore[call-overload]
+    return pa.sparse_decode(queries[:, 0], cache, table, table)  # type: ignore[call-overload]
+
+
+def _merge(size: int) -> Any:
+    return pa.merge_states(jnp.zeros((2, size)), jnp.zeros(2))
+
+
+def _kda(size: int, *, prefill: bool = False) -> Any:
+    x, gate, state = jnp.zeros((1, 1, size)), jnp.zeros((1, 1)), jnp.zeros((1, 1, size, size))
+    args, slots = (x, x, x, gate, gate, state), jnp.zeros(1, int)
+    head: dict[str, Any] = {"A_log": gate[0], "dt_bias": gate[0]}
+    if prefill:
+        return pa.kda_prefill(*args, slots, jnp.arange(2), **head, backend="triton")
+    return pa.kda_decode(*args, slots, **head)
+
+
+def _calls() -> dict[str, list[Callable[[], Any]]]:
+    """Returns the calls that each row stands for."""
+
+    def each(functions: str = "decode prefill sparse", **choices: Any) -> list[Callable[[], Any]]:
+        fixed = {name: x for name, x in choices.items() if not isinstance(x, list)}
+        return [
+            functools.partial(_attention, function, **fixed, **{name: value})
+            for function in functions.split()
+            for name in choices.keys() - fixed
+            for value in choices[name]
+        ]
+
+    def sizes(call: Callable[[int], Any], *values: int) -> list[Callable[[], Any]]:
+        return [functools.partial(call, size) for size in values]
+
+    return {
+        "bfloat16 or float16, in q and the cache alike": each(q=[jnp.bfloat16, jnp.float16]),
+        "Either, with an FP8 cache": each(q=[jnp.bfloat16, jnp.float16], kv=jnp.float8_e4m3fn),
+        "float32 queries": each(q=jnp.float32, kv=[jnp.float32, jnp.bfloat16, jnp.float8_e4m3fn]),
+        "Any other pair of dtypes": each(kv=[jnp.float16, jnp.float32]),
+        "Head size 64, 128 or 256": each(size=[64, 128, 256]),
+        "Other head sizes up to 512, such as 80 and 96": each(size=[1, 80, 96, 512]),
+        "Head size past 512, or past 256 in float32": each(size=[513])
+        + each(size=[257], q=jnp.float32),
+        "Unequal head sizes for K and V": each(value_size=[64, 256]),
+        'Every layout but `"vectorized"`': each(
+            layout=["NHD", "HND", "heads_first", "interleaved"]
+        ),
+        'The `"vectorized"` layout': each(layout=["vectorized"]),
+        "Pages of a multiple of 16": each(page=[16, 48, 784]),
+        "Other pages, in `paged_decode` and `paged_prefill`": each(
+            "decode prefill", page=[1, 8, 100]
+        ),
+        "Other pages, in `sparse_decode`": each("sparse", page=[1, 8, 100]),
+        "`paged_decode` of up to 8 tokens per request": each("decode", tokens=[1, 8]),
+        "`paged_decode` of more": each("decode", tokens=[9, 100]),
+        "`merge_states` with D of 64, 128 or 256": sizes(_merge, 64, 128, 256),
+        "`merge_states` with any other D": sizes(_merge, 1, 80, 4096),
+        "KDA decode with K and V of 64, 128 or 256": sizes(_kda, 64, 128, 256),
+        "KDA decode with other sizes up to 1024": sizes(_kda, 1, 96, 1024),
+        "`kda_prefill`": sizes(functools.partial(_kda, prefill=True), 128),
+    }
+
+
+def render() -> str:
+    """Returns the table. XLA has no predicate, since it takes everything."""
+    verdicts = {
+        name: [{k: backends.wrong_gpu(k, Target(name, capability, 1)) for k in backends.KERNELS}]
+        for name, capability in _CARDS.items()
+    }
+    verdicts |= {name: [dict(unfit(call)) for call in calls] for name, calls in _calls().items()}
+    rows = []
+    for name, found in verdicts.items():
+        (cells,) = {tuple("-" if x[k] else "Yes" for k in backends.KERNELS) for x in found}
+        rows.append((name, *cells, "Yes"))
+    headers = ("", *(f'`"{name}"`' for name in (*backends.KERNELS, "xla")))
+    return tabulate(rows, headers, tablefmt="github") + "\n"
+
+
+def current_page() -> str:
+    """Returns the page, with the table between its markers."""
+    between = re.compile(r"(?s)(?<=<!-- support -->\n).*(?=<!-- end of support -->)")
+    return render().join(between.split(PAGE.read_text()))
+
+
+if __name__ == "__main__":
+    PAGE.write_text(current_page())
