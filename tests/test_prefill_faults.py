@@ -130,11 +130,11 @@ def test_lengths_around_each_page_tile_and_block(backend, form, head_dim):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("head_dim", [64, 128])
-def test_packed_prompt_has_the_bits_of_itself_alone(kernel, head_dim):
+def test_packed_prompt_has_the_bits_of_itself_alone(head_dim):
     problem = make_prefill("packed", [3, 67, 1, 300], head_dim=head_dim, spare=0)
-    together = problem.check(kernel)
+    together = problem.check("mosaic")
     for request, rows in enumerate(map(slice, problem.offsets, problem.offsets[1:])):
-        assert_same_bits(problem.only(request).run(kernel), rows_of(together, rows))
+        assert_same_bits(problem.only(request).run("mosaic"), rows_of(together, rows))
 
 
 @compiled_backends

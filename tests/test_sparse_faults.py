@@ -131,3 +131,12 @@ def test_70000_rows(kernel):
     out, lse = few.only(*list(range(5)) * 14000).run(kernel)
     few.assert_solved(out[:5], lse[:5])
     assert_same_bits((out, lse), (np.tile(out[:5], (14000, 1, 1)), np.tile(lse[:5], (14000, 1))))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scales", [None, "token"])
+@pytest.mark.parametrize("head_dim", [128, 256])
+def test_split_size_gives_the_same_bits_in_a_large_batch(backend, head_dim, scales):
+    problem = make_sparse([3000], 1300, request_ids=[0] * 150, head_dim=head_dim, scales=scales)
+    together = problem.run(backend, split_size=128)
+    assert_same_bits(problem.only(77).check(backend, split_size=128), [x[77:78] for x in together])

@@ -18,7 +18,8 @@ import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 
-from pallas_attn.portable.launch import Launch, is_new
+from pallas_attn.in_place import is_new
+from pallas_attn.portable.launch import Launch
 
 _TYPES = {
     "bfloat16": tl.bfloat16,

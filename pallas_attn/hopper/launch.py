@@ -5,12 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn.backends import Target
+from pallas_attn.in_place import shield, through_refs
 
 ROLE = "role"  # The axis that numbers a block's warpgroups.
 
@@ -83,22 +82,14 @@ def launch_in_place(
     body: Callable[[Any, Any, Any], None], inputs: Any, outputs: Any, **options: Any
 ) -> Any:
     """Like `launch`, but an array among `outputs` keeps whatever the body does not write."""
-    # Without the barriers, XLA may fuse the call with a slice of any operand or an update of a
-    # larger array, as in a scan over layers. It then ignores that the call is in place. Each array
-    # gets its own, since XLA logs a warning for one around a call's whole result.
-    shield = functools.partial(jax.tree.map, lax.optimization_barrier)
-    leaves, tree = jax.tree.flatten(outputs)
-    new = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.ShapeDtypeStruct)}
+    leaves, tree = jax.tree.flatten(shield(outputs))
 
-    def update(refs: list[Any]) -> None:
+    def run(kept_refs: dict[int, Any], shapes: dict[int, Any]) -> dict[int, jax.Array]:
         @functools.wraps(body)
         def with_outputs(input_refs: Any, new_refs: dict[int, Any], scratch_refs: Any) -> None:
-            output_refs = [new_refs.get(i, ref) for i, ref in enumerate(refs)]
+            output_refs = [ref for _, ref in sorted((kept_refs | new_refs).items())]
             body(input_refs, jax.tree.unflatten(tree, output_refs), scratch_refs)
 
-        for i, result in launch(with_outputs, shield(inputs), outputs=new, **options).items():
-            refs[i][...] = result
+        return launch(with_outputs, shield(inputs), outputs=shapes, **options)
 
-    # The zeros are replaced whole, and so are never computed.
-    arrays = [jnp.zeros_like(x) if i in new else shield(x) for i, x in enumerate(leaves)]
-    return jax.tree.unflatten(tree, shield(pl.run_state(update)(arrays)))
+    return jax.tree.unflatten(tree, shield(through_refs(run, leaves)))

@@ -136,7 +136,7 @@ def _activate(
 ) -> Token:
     """Loads a token, and applies `rule.Activations`."""
     heads: tl.constexpr = static.heads
-    rule: tl.constexpr = static.options.activations
+    how: tl.constexpr = static.options.activations
     raw, parameters = inputs.tokens, inputs.parameters
     q = _projection(raw.q, row, head // heads.group, keys, heads.k_dim, 0, static)
     k = _projection(raw.k, row, head // heads.group, keys, heads.k_dim, 1, static)
@@ -150,18 +150,18 @@ def _activate(
     rate = exp(_load(parameters.A_log + head, True))
     beta = _logistic(_load(raw.b + own, True))
 
-    if rule.l2norm:
+    if how.l2norm:
         q *= tl.rsqrt(tl.sum(q * q) + _NORM_EPSILON)
         k *= tl.rsqrt(tl.sum(k * k) + _NORM_EPSILON)
-    q *= rule.scale if parameters.scale is None else rule.scale * tl.load(parameters.scale)
-    if rule.lower_bound is not None:
-        g = rule.lower_bound * _logistic(rate * x)
+    q *= how.scale if parameters.scale is None else how.scale * tl.load(parameters.scale)
+    if how.lower_bound is not None:
+        g = how.lower_bound * _logistic(rate * x)
     else:
-        sharp = rule.softplus_beta * x
+        sharp = how.softplus_beta * x
         small = exp(-tl.abs(sharp))
         z = small / (2 + small)
         softplus = tl.maximum(sharp, 0) + z * polynomial(z * z, _ATANH_SERIES)
-        g = -rate * tl.where(sharp > rule.softplus_threshold, x, softplus / rule.softplus_beta)
+        g = -rate * tl.where(sharp > how.softplus_threshold, x, softplus / how.softplus_beta)
     return Token(q, k, v, tl.where(g > -1 / 8, polynomial(g, _EXP_SERIES), exp(g)), beta)
 
 

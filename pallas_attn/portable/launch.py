@@ -11,11 +11,10 @@ import jax
 import jax.numpy as jnp
 import triton
 import triton.language as tl
-from jax import lax
-from jax.experimental import pallas as pl
 
 from pallas_attn import checks
 from pallas_attn.backends import Target
+from pallas_attn.in_place import is_new, shield, through_refs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,10 +37,6 @@ class Launch:
         inputs = jax.tree.map(lambda x: x.view(jnp.uint8) if x.dtype == checks.FP8 else x, inputs)
         if all(map(is_new, jax.tree.leaves(outputs))):
             return self.run(inputs, outputs)
-        # `hopper.launch.launch_in_place` says why an in-place call needs barriers.
-        shield = functools.partial(
-            jax.tree.map, lambda x: x if is_new(x) else lax.optimization_barrier(x)
-        )
         return shield(self.run(shield(inputs), shield(outputs)))
 
     def run(self, inputs: Any, outputs: Any) -> Any:
@@ -73,20 +68,17 @@ class Launch:
             if self.target.cuda_capability is None:
                 _mend_amd()
 
-            def update(refs: list[Any]) -> None:
-                new = jax_triton.triton_call(
+            def call(refs: dict[int, Any], shapes: dict[int, Any]) -> dict[int, jax.Array]:
+                return jax_triton.triton_call(
                     *arrays,
-                    **{sinks[i]: refs[i] for i in kept},
+                    **{sinks[i]: ref for i, ref in refs.items()},
                     kernel=entry(*sources, *sinks),
-                    out_type={i: x for i, x in enumerate(results) if i not in kept},
+                    out_type=shapes,
                     backend_options={"enable_fp_fusion": False},
                     **options,
                 )
-                for i, result in new.items():
-                    refs[i][...] = result
 
-            # The zeros are replaced whole, and so are never computed.
-            results = pl.run_state(update)([jnp.zeros_like(x) if is_new(x) else x for x in results])
+            results = through_refs(call, results)
         return jax.tree.unflatten(output_tree, results)
 
 
@@ -102,11 +94,6 @@ def _mend_amd() -> None:
         return make_llir(module, metadata, options)
 
     HIPBackend.make_llir = staticmethod(with_entry)
-
-
-def is_new(output: Any) -> bool:
-    """Says whether an output is only a shape."""
-    return isinstance(output, jax.ShapeDtypeStruct)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -147,16 +147,18 @@ def _choose(options: Options, dtype: np.dtype, rows: int, selection: Selection |
         block_q = min(padded(rows), 32 if size <= 256 else 16)
         tiling = Tiling(block_q, 8192 // size, 2, 4, 3 if selection else 2)
     if selection:  # Pieces are short, and filling a pipeline delays their first tile.
-        num_rows, width = selection.indices.shape
-        tiles = num_rows * spec.num_kv_heads * ceil_div(width, tiling.block_kv)
-        one_each = tiles <= tiling.blocks_per_core * options.target.num_cores
-        tiling = dataclasses.replace(tiling, depth=0 if one_each else 1)
+        tiling = dataclasses.replace(tiling, depth=1)
 
     for field, least in _SHRINKING:
         while _shared_bytes(tiling, options, dtype) > room and getattr(tiling, field) > least:
             tiling = dataclasses.replace(tiling, **{field: getattr(tiling, field) // 2})
     blocks = min(tiling.blocks_per_core, max(room // _shared_bytes(tiling, options, dtype), 1))
     num_warps = min(tiling.num_warps, max(tiling.block_q // 16, 4))
+    if selection:
+        num_rows, width = selection.indices.shape
+        tiles = num_rows * spec.num_kv_heads * ceil_div(width, tiling.block_kv)
+        if tiles <= blocks * options.target.num_cores:  # A block has one, with nothing to overlap.
+            tiling = dataclasses.replace(tiling, depth=0)
     return dataclasses.replace(tiling, num_warps=num_warps, blocks_per_core=blocks)
 
 
