@@ -4,6 +4,7 @@ import argparse
 import concurrent.futures
 import dataclasses
 import datetime
+import functools
 import importlib.metadata
 import json
 import pathlib
@@ -25,7 +26,7 @@ import pallas_attn as pa
 from bench import decode, kda, prefill, sparse, timing
 from bench.case import Case, Contender
 
-_UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0}  # For programs that are not timed.
+_UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,9 +66,10 @@ def _refusal(error: Exception) -> str:
 
 def _runner(contender: Contender, argument: Any) -> Any:
     """Returns the function of one argument that is timed."""
+    build = functools.partial(_compile, options=None if contender.autotuned else _UNTUNED)
     if not contender.in_place:
-        return _compile(contender.run, argument) if contender.is_jax else contender.run
-    run = _compile(contender.run, *argument, donate=0) if contender.is_jax else contender.run
+        return build(contender.run, argument) if contender.is_jax else contender.run
+    run = build(contender.run, *argument, donate=0) if contender.is_jax else contender.run
     return lambda pair: run(*pair)
 
 

@@ -31,6 +31,7 @@ class Contender:
     is_jax: bool = True  # If not, `run` is called as it is, and waits for its own kernels.
     in_place: bool = False  # `run` takes a pool, which it uses up, and one more argument.
     repeats: int = REPEATS
+    autotuned: bool = True  # Whether XLA may time its own choices while it compiles `run`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,16 +88,20 @@ class Case(abc.ABC):
 AnyCase = TypeVar("AnyCase", bound=Case)
 
 
-def forced(make: Callable[[Backend], Contender], *names: Backend) -> dict[str, Contender | str]:
-    """Returns a column for each named back end. XLA is slow, and so is timed only a few times."""
+def forced(
+    make: Callable[[Backend], Contender], *kernels: Backend, tune_xla: bool
+) -> dict[str, Contender | str]:
+    """Returns a column for each of these back ends, and one for XLA.
+
+    XLA is slow, and so is timed only a few times. Autotuning it on every case would take most of
+    a run, so the large families go without, in a column that says so.
+    """
     found: dict[str, Contender | str] = {}
-    for name in names:
-        if name == "xla":
-            found["backend=xla"] = dataclasses.replace(make(name), repeats=_XLA_REPEATS)
-        else:
-            obstacle = backends.obstacle(name, backends.current_target())
-            found[f"backend={name}"] = f"is left out: {obstacle}" if obstacle else make(name)
-    return found
+    for name in kernels:
+        obstacle = backends.obstacle(name, backends.current_target())
+        found[f"backend={name}"] = f"is left out: {obstacle}" if obstacle else make(name)
+    xla = dataclasses.replace(make("xla"), repeats=_XLA_REPEATS, autotuned=tune_xla)
+    return found | {"backend=xla" if tune_xla else "untuned xla": xla}
 
 
 def plain_read(num_bytes: int) -> Contender:

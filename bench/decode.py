@@ -85,8 +85,11 @@ class Decode(Case):
             for n in (1, 8):
                 found[f"num_splits={n}"] = Contender(functools.partial(_ours, num_splits=n))
         if on_gpu:
-            names: tuple[Backend, ...] = ("xla",) if beyond_mosaic else ("triton", "xla")
-            found |= forced(lambda name: Contender(functools.partial(_ours, backend=name)), *names)
+            kernels: list[Backend] = [] if beyond_mosaic else ["triton"]
+            plain = not (
+                self.vectorized or self.table_tokens or self.live_bytes > _MAX_GATHER_BYTES
+            )
+            found |= forced(_on, *kernels, tune_xla=plain)
         if self.table_tokens:
             return found
         if beyond_mosaic:
@@ -107,6 +110,10 @@ def _in_float32(inputs: Inputs) -> jax.Array:
 
 def _ours(inputs: Inputs, **options: Any) -> jax.Array:
     return pa.paged_decode(*inputs, **options)
+
+
+def _on(backend: Backend) -> Contender:
+    return Contender(functools.partial(_ours, backend=backend))
 
 
 def _planned(inputs: Inputs) -> jax.Array:

@@ -146,7 +146,7 @@ class Decode(Kda):
             found |= forced(
                 lambda name: self.in_place(functools.partial(self.packed, backend=name)),
                 "triton",
-                "xla",
+                tune_xla=self.pool == 1,
             )
         if self.pool > 1:
             return found

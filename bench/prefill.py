@@ -102,7 +102,8 @@ class Prefill(Case):
 
         found: dict[str, Contender | str] = {"ours": ours(None)}
         if on_gpu:
-            found |= forced(ours, "xla") if self.vectorized else forced(ours, "triton", "xla")
+            kernels: list[Backend] = [] if self.vectorized else ["triton"]
+            found |= forced(ours, *kernels, tune_xla=self.page_size is None)
         if self.vectorized:
             return found
         if self.page_size is None:

@@ -22,6 +22,8 @@ _HEADLINES = {
     ("decode", "256 x 1024", 16): "Decode 256 of 1024, bf16",
     ("uneven", "200003 + 199 x 257", 128): "Decode 1 of 200003 beside 199 of 257, FP8",
     ("depth", "1 x 16384", 64): "Decode 1 of 16384, fp16, head size 256",
+    ("sparse", "1 x 2051 of 8192", 784): "Sparse decode, 1 row of 2051 keys",
+    ("sparse", "16 x 2051 of 8192", 784): "Sparse decode, 16 rows",
     ("KDA decode", "1, heads 32/32", None): "KDA decode, 1 request",
     ("KDA decode", "128, heads 32/32", None): "KDA decode, 128 requests",
     ("KDA prefill", "1 x 8192", None): "KDA prefill 8192, in XLA",

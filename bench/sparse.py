@@ -20,6 +20,7 @@ from bench.case import (
     shuffled_table,
     token_bytes,
 )
+from pallas_attn.backends import Backend
 
 
 class Inputs(NamedTuple):
@@ -66,15 +67,15 @@ class Sparse(Case):
 
     def contenders(self, *, on_gpu: bool) -> dict[str, Contender | str]:
         """Each back end, a plain gather and a plain read."""
-        found: dict[str, Contender | str] = {"ours": Contender(_ours)}
+
+        def on(backend: Backend | None) -> Contender:
+            return Contender(functools.partial(_ours, backend=backend))
+
+        found: dict[str, Contender | str] = {"ours": on(None)}
+        raced = self.workload == "sparse"
         if on_gpu:
-            found |= forced(
-                lambda name: Contender(functools.partial(_ours, backend=name)),
-                "mosaic",
-                "triton",
-                "xla",
-            )
-        if not self.fp8:
+            found |= forced(on, "mosaic", "triton", tune_xla=raced)
+        if raced:
             found["XLA gather"] = Contender(_xla_gather, is_peer=True)
         return found | {"read": plain_read(self.live_bytes)}
 

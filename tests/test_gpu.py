@@ -31,7 +31,8 @@ def test_pages_past_element_2_to_the_31(dtype, layout, layers):
     pages, layer = rng.permutation(63), layers and layers - 1
     selection = rng.integers(0, length, (1, 300))
 
-    @functools.partial(jax.jit, static_argnums=0)
+    # XLA would take minutes to autotune on such pools.
+    @functools.partial(jax.jit, static_argnums=0, compiler_options={"xla_gpu_autotune_level": 0})
     def run(num_pages):
         options = {"layout": layout, "per_token_scales": dtype == FP8, "num_layers": layers}
         cache = pa.PagedKVCache.zeros(num_pages, page_size, heads, dim, dtype, **options)
