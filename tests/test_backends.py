@@ -16,7 +16,7 @@ from pallas_attn import backends
 from pallas_attn.backends import Target
 from scripts import support_table
 from tests import call_shapes
-from tests.machine import H100, needs_mosaic
+from tests.machine import H100, ON_GPU, needs_mosaic
 from tests.problems import BF16, FP8, FP16, FP32, make_problem
 from tests.test_errors import Q, decode, packed, paged, sparse
 
@@ -130,6 +130,8 @@ def test_looking_for_triton_leaves_its_cache_folder_alone(folder, tmp_path, monk
 @pytest.mark.parametrize("converts", [True, False], ids=["in hardware", "by bits"])
 def test_triton_widens_every_fp8_number_exactly(triton, converts, monkeypatch):
     """Each of the 256 values is the only key's, so the output is that value, or NaN."""
+    if converts and ON_GPU and not backends.current_target().converts_fp8:
+        pytest.skip("This card has no FP8 conversion")
     monkeypatch.setattr(Target, "converts_fp8", converts)
     jax.clear_caches()  # The property is no part of a jit's key.
     values = np.arange(256, dtype=np.uint8).view(FP8).astype(np.float32)

@@ -10,6 +10,7 @@ import pytest
 
 import pallas_attn as pa
 from bench import timing
+from tests.machine import runs_mosaic
 from tests.prefill_problems import make_prefill
 from tests.problems import BF16, FP16, assert_same_bits
 
@@ -111,6 +112,7 @@ def test_32_layers_compile_in_under_15_seconds(kernel):
     assert compiled.as_text().count(f'custom_call_target="{kernel}') == launches[kernel]
 
 
+@runs_mosaic
 @pytest.mark.alone
 def test_one_token_over_a_dense_cache_runs_near_the_speed_of_memory():
     k = jax.random.normal(jax.random.key(0), (4, 32771, 8, 128), BF16)
