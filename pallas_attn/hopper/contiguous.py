@@ -15,6 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_attn.cache import PagedKVCache, pool_of
 from pallas_attn.hopper.pages import Buffers, Copy, PageStream, Tile
 from pallas_attn.hopper.ring import swizzle_of
+from pallas_attn.hopper.versions import RefUnion
 from pallas_attn.layouts import CacheSpec, Side
 
 
@@ -36,7 +37,7 @@ def add_views(
     tiles, span, rows = buffers.loaded["k"].tiles_smem, _span(spec), spec.page_size
     shape = (tiles.shape[0], tiles.shape[1] // rows, spec.head_dim // span, rows, span)
     swizzle = plgpu.SwizzleTransform(span * spec.dtype.itemsize)  # type: ignore[abstract]
-    both = plgpu.RefUnion(tiles, plgpu.SMEM(shape, spec.dtype, transforms=(swizzle,)))
+    both = RefUnion(tiles, plgpu.SMEM(shape, spec.dtype, transforms=(swizzle,)))
     loaded = {side: ring._replace(tiles_smem=both) for side, ring in buffers.loaded.items()}
     cache = jax.tree.map(lambda pool: pool.reshape(*pool.shape[1:3], -1, span), cache)
     return cache, buffers._replace(loaded=loaded)

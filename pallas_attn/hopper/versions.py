@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax
+from jax.experimental import pallas
 from jax.experimental.pallas import mosaic_gpu
 
 _plgpu: Any = mosaic_gpu
@@ -10,6 +11,9 @@ _SINCE_0_12 = hasattr(mosaic_gpu, "store")
 
 # From 0.12, inline code counts as writing a reference unless it says otherwise.
 READ_ONLY = _plgpu.RefType(write=False) if _SINCE_0_12 else _plgpu.RefType()
+
+# Its place in `mosaic_gpu` is deprecated from 0.12.2.
+RefUnion: Any = getattr(pallas, "RefUnion", None) or _plgpu.RefUnion
 
 
 def store_small(ref: Any, value: jax.Array) -> None:
