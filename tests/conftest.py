@@ -1,6 +1,7 @@
 """Sets the suite up for the machine: kernels run on its GPU, or else in interpreters."""
 
 import dataclasses
+import gc
 import os
 import sys
 
@@ -22,6 +23,7 @@ if INTERPRETS_TRITON:
 
 if not ON_GPU:  # Compiling takes most of the time.
     jax.config.update("jax_disable_most_optimizations", True)
+    gc.set_threshold(50_000)  # Tracing makes many objects, and so many collections.
 
 
 def pytest_report_header():
