@@ -113,6 +113,22 @@ def test_importing_the_package_loads_no_triton():
     subprocess.run([sys.executable, "-c", code], cwd=support_table.PAGE.parents[1], check=True)
 
 
+def test_a_triton_kernel_names_the_same_file_in_every_process(triton):
+    """The name is in the compiled code, and so in the key of JAX's compilation cache."""
+    code = (
+        "import jax; from pallas_attn.portable import launch, arithmetic;"
+        "tree = jax.tree.structure(0);"
+        "kernel = launch._entry(arithmetic.clip, 0, tree, tree, 'in0', 'out0');"
+        "print(kernel.fn.__code__.co_filename)"
+    )
+    run = functools.partial(subprocess.check_output, cwd=support_table.PAGE.parents[1], text=True)
+    first, second = (
+        run([sys.executable, "-c", code], env=os.environ | {"PYTHONHASHSEED": x}) for x in "12"
+    )
+    assert first.startswith("<clip ")
+    assert first == second
+
+
 @needs_mosaic
 @pytest.mark.usefixtures("without_triton")
 @pytest.mark.parametrize("folder", [None, "mine"])

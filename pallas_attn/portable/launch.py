@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import functools
+import hashlib
 import linecache
 from collections.abc import Hashable
 from typing import Any
@@ -138,7 +139,8 @@ def _entry(body: Any, static: Hashable, input_tree: Any, output_tree: Any, *poin
         for prefix, tree in (("in", input_tree), ("out", output_tree))
     )
     source = f"def {body.__name__}({', '.join(pointers)}):\n    body({inputs}, {outputs}, static)\n"
-    file = f"<{body.__name__} {hash(source):x}>"
+    # The name reaches the compiled code, so JAX's compilation cache needs it alike in every run.
+    file = f"<{body.__name__} {hashlib.sha256(source.encode()).hexdigest()[:16]}>"
     linecache.cache[file] = (len(source), None, source.splitlines(keepends=True), file)
     exec(compile(source, file, "exec"), scope)
     return triton.jit(scope[body.__name__])
