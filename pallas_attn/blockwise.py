@@ -16,12 +16,24 @@ from pallas_attn.layouts import CacheSpec, Side
 from pallas_attn.masks import within
 
 _MAX_BLOCK = 2048
+_GROUP_ELEMENTS = 2**24  # In a group's block of keys or of scores: 64 MiB of float32.
 
 
 def block_size(spec: CacheSpec, rows: int, max_elements: int) -> int:
     """Returns how many keys, and their scores with `rows` queries, fit in so many elements."""
     per_key = max(spec.num_kv_heads * max(spec.head_dim, spec.value_dim), rows)
     return max(min(_MAX_BLOCK, max_elements // per_key), 1)
+
+
+def grouping(
+    spec: CacheSpec, size: int, rows: int, group: int, split_size: int | None
+) -> tuple[int, int]:
+    """Returns how many of `size` requests go together, at most `group`, and their block of keys."""
+    block = block_size(spec, rows, _GROUP_ELEMENTS // group)
+    if split_size is None:
+        return min(group, size), block
+    # XLA picks its matmuls by shape, so equal bits need shapes that ignore the batch.
+    return group, min(block, split_size)
 
 
 def attend(

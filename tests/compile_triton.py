@@ -47,19 +47,19 @@ CONFIGURATIONS = {
 
 
 def compile_for(target, function, args):
-    """Returns the name, shared bytes and code of each kernel that a call compiles."""
-    kernels, make = [], gpu_triton.TritonKernel
+    """Returns the shared bytes of each kernel that a call compiles."""
+    sizes, make = [], gpu_triton.TritonKernel
 
-    def record(name, num_warps, num_ctas, shared_bytes, code, *rest):
-        kernels.append((name, shared_bytes, code))
-        return make(name, num_warps, num_ctas, shared_bytes, code, *rest)
+    def record(name, num_warps, num_ctas, shared_bytes, *rest):
+        sizes.append(shared_bytes)
+        return make(name, num_warps, num_ctas, shared_bytes, *rest)
 
     amd = {"get_arch_details": lambda _: target.compute_capability}
     amd["get_compute_capability"] = lambda _: 0
     with backends.tracing_for(target), mock.patch.multiple(gpu_triton, TritonKernel=record, **amd):
         traced = jax.jit(functools.partial(function, backend="triton")).trace(*args)
         traced.lower(lowering_platforms=("cuda" if target.cuda_capability else "rocm",))
-    return kernels
+    return sizes
 
 
 def main():
@@ -69,7 +69,7 @@ def main():
     for card in parser.parse_args().cards:
         target, limit = CARDS[card]
         for name, call in CONFIGURATIONS.items():
-            sizes = [size / 1024 for _, size, _ in compile_for(target, *call)]
+            sizes = [size / 1024 for size in compile_for(target, *call)]
             failed |= (too_large := max(sizes) > limit)
             print(
                 f"{VERSIONS}, {card}, {name}:",

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from tests.problems import BF16, FP16, FP32
+from tests.problems import BF16, FP16, FP32, picker
 
 
 def case(lens, *, call=None, **problem):
@@ -75,9 +75,7 @@ BEYOND_MOSAIC = {
 def _drawn_cases():
     """Every head size, cache kind and layout together, with the other options drawn at random."""
     rng = np.random.default_rng(0)
-
-    def pick(*options):
-        return options[rng.integers(len(options))]
+    pick = picker(rng)
 
     kinds = (None, None, "tensor", "head", "token", ("token", "tensor"))
     layouts = ("NHD", "HND", "heads_first", "interleaved")

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from tests.problems import BF16, FP16, FP32, INT32_MAX
+from tests.problems import BF16, FP16, FP32, INT32_MAX, picker
 
 PADDED = [5, -1, 0, 8]  # Of 8 slots. The last two hold NaN, which -1 and a clamped 8 would read.
 DRAFTS = {"slots": [[3, 0, 6], [-1, -1, -1], [1, 4, 2]], "num_accepted": [3, 1, 2]}
@@ -62,9 +62,7 @@ PREFILL = {
 def _drawn_cases():
     """Every pair of sizes in each layout, with the other options drawn at random."""
     rng = np.random.default_rng(0)
-
-    def pick(*options):
-        return options[rng.integers(len(options))]
+    pick = picker(rng)
 
     sizes = itertools.product((64, 128, 256), repeat=2)
     for i, (dims, layout, size) in enumerate(itertools.product(sizes, ("vk", "kv"), (2, 9, 40))):

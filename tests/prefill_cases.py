@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 from tests.decode_cases import ODD_KINDS, sinks
-from tests.problems import BF16, FP16, FP32
+from tests.problems import BF16, FP16, FP32, picker
 
 
 def case(form, requests, *, call=None, **problem):
@@ -66,9 +66,7 @@ BEYOND_MOSAIC = {
 def _drawn_cases():
     """Every head size with every kind of keys, and the other options drawn at random."""
     rng = np.random.default_rng(0)
-
-    def pick(*options):
-        return options[rng.integers(len(options))]
+    pick = picker(rng)
 
     layouts = itertools.cycle(("NHD", "HND", "heads_first", "interleaved"))
     paged = [("paged", kind) for kind in (None, None, None, "tensor", "token", ("token", "head"))]

@@ -99,6 +99,11 @@ def make_problem(
     return Problem(q, keys, values, table, lens, window, layout, transposed_v)
 
 
+def picker(rng):
+    """Returns a function that draws one of its arguments."""
+    return lambda *options: options[rng.integers(len(options))]
+
+
 def of_logits(options):
     """Returns the options of a call that its oracle takes too."""
     return {name: options[name] for name in options.keys() & {"scale", "soft_cap", "sinks"}}

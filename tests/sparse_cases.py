@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 from tests.decode_cases import sinks
-from tests.problems import BF16, FP16, FP32, INT32_MAX
+from tests.problems import BF16, FP16, FP32, INT32_MAX, picker
 
 
 def case(lens, selection, *, call=None, **problem):
@@ -51,9 +51,7 @@ BEYOND_MOSAIC = {
 def _drawn_cases():
     """Every head size with every kind of cache, and the other options drawn at random."""
     rng = np.random.default_rng(0)
-
-    def pick(*options):
-        return options[rng.integers(len(options))]
+    pick = picker(rng)
 
     layouts = itertools.cycle(("NHD", "HND", "heads_first", "interleaved"))
     kinds = (None, None, "tensor", "token", ("token", "head"))

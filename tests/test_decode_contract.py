@@ -30,7 +30,7 @@ class WithoutJit(chex.TestCase):
 def test_what_mosaic_refuses_by_name_the_others_serve(backend, name):
     (problem, call), reason = BEYOND_MOSAIC[name]
     with beyond_mosaic(backend, reason):
-        make_problem(**problem).check(backend, **call)
+        make_problem(**problem).check(backend, variant=jax.jit, **call)
 
 
 @pytest.mark.gpu

@@ -140,10 +140,8 @@ def paged_decode(
     elif chosen == "xla":
         out, lse = boundary.call(xla.decode, (options, split_size), operands, lens)
     else:
-        work, slot_bytes = (
-            tiling.fit(chosen, options, operands),
-            tiling.slot_bytes(options, operands),
-        )
+        work = tiling.fit(chosen, options, operands)
+        slot_bytes = tiling.slot_bytes(options, operands)
         schedule: Schedule
         tables = Tables(lens)
         if plan is not None:

@@ -16,7 +16,6 @@ from pallas_attn.append import find_slots
 from pallas_attn.call import Operands, Options
 
 _GROUP = 8
-_MAX_ELEMENTS = 2**24  # In a group's block of keys or of scores: 64 MiB of float32.
 
 
 def decode(
@@ -26,15 +25,9 @@ def decode(
     (options, split_size), (size, q_len, num_q_heads, _) = static, operands.q.shape
     spec = options.spec
     capacity = min(operands.page_table.shape[1] * spec.page_size, 2**30)
-    block = blockwise.block_size(spec, q_len * num_q_heads, _MAX_ELEMENTS // _GROUP)
+    group, block = blockwise.grouping(spec, size, q_len * num_q_heads, _GROUP, split_size)
     if split_size is None:
-        group, block = (
-            min(_GROUP, size),
-            min(block, masks.max_live_keys(capacity, q_len, options.window)),
-        )
-    else:
-        # XLA picks its matmuls by shape, so equal bits need shapes that ignore the batch.
-        group, block = _GROUP, min(block, split_size)
+        block = min(block, masks.max_live_keys(capacity, q_len, options.window))
 
     lens = jnp.clip(kv_lens, 0, capacity + 1)  # One key past the table is enough to be noticed.
     order = jnp.argsort(lens) if size > group else jnp.arange(size)

@@ -20,7 +20,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_attn.call import Operands, Options, Results
+from pallas_attn.call import Operands, Options, Results, operand_dtype
 from pallas_attn.hopper import contiguous, finish, loops, pages, registers
 from pallas_attn.hopper.attend import Attender, stage_queries
 from pallas_attn.hopper.launch import ROLE, launch_in_place, run_roles
@@ -86,7 +86,7 @@ def _attend(
     partial_rows = (schedule.num_slots, schedule.block_q) if schedule.may_split else None
     results = Results.declare(options, q, partial_rows)
     num_roles = tiling.attenders + len(tiling.registers) - 1
-    q_dtype = jnp.float16 if buffers.widened else q.dtype
+    q_dtype = operand_dtype(spec, q.dtype)
     pieces = plgpu.SMEM((2, len(jax.tree.leaves(_END)) + 1), jnp.int32)  # A word is the ticket's.
     return launch_in_place(
         prefill,

@@ -10,22 +10,16 @@ from pallas_attn.call import Operands, Options
 from pallas_attn.masks import ceil_div
 
 _GROUP = 16
-_MAX_ELEMENTS = 2**24  # In a group's block of keys or of scores: 64 MiB of float32.
 
 
 def decode(static: tuple[Options, int | None], operands: Operands) -> tuple[jax.Array, jax.Array]:
     """Returns the output and the log-sum-exp."""
     (options, split_size), spec = static, static[0].spec
     (indices, request_ids), (size, _, num_q_heads, _) = operands.selection, operands.q.shape
-    width, block = (
-        indices.shape[1],
-        blockwise.block_size(spec, num_q_heads, _MAX_ELEMENTS // _GROUP),
-    )
+    width = indices.shape[1]
+    group, block = blockwise.grouping(spec, size, num_q_heads, _GROUP, split_size)
     if split_size is None:
-        group, block = min(_GROUP, size), ceil_div(width, ceil_div(width, block))
-    else:
-        # XLA picks its matmuls by shape, so equal bits need shapes that ignore the batch.
-        group, block = _GROUP, min(block, split_size)
+        block = ceil_div(width, ceil_div(width, block))
 
     def attend(rows: jax.Array) -> tuple[jax.Array, jax.Array]:
         requests = rows if request_ids is None else request_ids[rows]
