@@ -2,6 +2,9 @@
 
 A block takes all of K and some value channels of one head of one request, and keeps them in
 registers for every token. The tile's size ignores the batch, and so do a request's bits.
+
+A tile is `[values, runs, keys of a run]`. Triton spreads a warp's threads along the last axis
+first, so short runs leave most of a sum over K inside each thread, with few shuffles.
 """
 
 import dataclasses
@@ -12,14 +15,16 @@ import triton.language as tl
 
 from pallas_attn.kda import rule
 from pallas_attn.kda.call import Heads, Operands, Options
-from pallas_attn.kda.rule import Token
+from pallas_attn.kda.rule import Raw, Token
 from pallas_attn.masks import ceil_div
 from pallas_attn.portable.arithmetic import NAN, exp, find_layer, polynomial, within
 from pallas_attn.portable.launch import Launch
 from pallas_attn.portable.tiling import padded
 
-# A tile's elements and warps, by the pool's item size. With half the bytes to move, barriers show.
-_TILES = {4: (32 * 128, 4), 2: (16 * 128, 1)}
+_RUN_BYTES = 128  # A cache line.
+_WARP_ELEMENTS = 2048
+# One warp needs no barriers. Where V is the innermost axis, two make each row's load twice as long.
+_WARPS = {"vk": 1, "kv": 2}
 
 _NORM_EPSILON = tl.constexpr(rule.NORM_EPSILON)
 _EXP_SERIES = tl.constexpr(rule.EXP_SERIES)
@@ -35,7 +40,7 @@ class _Static:
     per_head: bool  # Whether a head has one decay.
     num_layers: int
     num_slots: int
-    tile_elements: int
+    itemsize: int  # Of the pool.
 
     @property
     def heads(self) -> Heads:
@@ -46,8 +51,16 @@ class _Static:
         return padded(self.heads.k_dim)
 
     @property
+    def run(self) -> int:
+        return min(self.keys, _RUN_BYTES // self.itemsize)
+
+    @property
+    def warps(self) -> int:
+        return _WARPS["vk" if self.options.k_axis else "kv"]
+
+    @property
     def values(self) -> int:
-        return min(padded(self.heads.v_dim), self.tile_elements // self.keys)
+        return min(padded(self.heads.v_dim), self.warps * _WARP_ELEMENTS // self.keys)
 
     @property
     def tiles(self) -> int:
@@ -57,7 +70,6 @@ class _Static:
 def decode(options: Options, operands: Operands, pool: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns the output `[B, T, HV, V]` and the pool."""
     heads, tokens = options.heads, operands.tokens
-    tile_elements, num_warps = _TILES[pool.dtype.itemsize]
     static = _Static(
         options,
         tuple(x.shape[-1] for x in tokens[:3]),
@@ -66,11 +78,11 @@ def decode(options: Options, operands: Operands, pool: jax.Array) -> tuple[jax.A
         per_head=tokens.a.shape == tokens.b.shape,
         num_layers=len(pool),
         num_slots=pool.shape[-4],
-        tile_elements=tile_elements,
+        itemsize=pool.dtype.itemsize,
     )
     blocks = len(tokens.b) * heads.num_v_heads * static.tiles
     out = jax.ShapeDtypeStruct((*tokens.b.shape, heads.v_dim), tokens.v.dtype)
-    return Launch(kda_decode, static, blocks, options.target, num_warps)(operands, (out, pool))
+    return Launch(kda_decode, static, blocks, options.target, static.warps)(operands, (out, pool))
 
 
 @triton.jit
@@ -78,13 +90,17 @@ def kda_decode(inputs: Operands, outputs: tl.tuple, static: tl.constexpr) -> Non
     """The kernel."""
     out, pool = outputs
     heads: tl.constexpr = static.heads
-    k_axis: tl.constexpr = static.options.k_axis
     part, rest = tl.program_id(0) % static.tiles, tl.program_id(0) // static.tiles
     head, request = rest % heads.num_v_heads, (rest // heads.num_v_heads).to(tl.int64)
     keys, values = tl.arange(0, static.keys), part * static.values + tl.arange(0, static.values)
-    along_k, along_v = tl.expand_dims(keys, 1 - k_axis), tl.expand_dims(values, k_axis)
-    exists = (along_k < heads.k_dim) & (along_v < heads.v_dim)
-    offsets = along_v * heads.k_dim + along_k if k_axis else along_k * heads.v_dim + along_v
+    offsets, exists = _locate(values, static)
+    first_row = request * static.num_tokens
+    raw = _read(inputs.tokens, first_row, head, keys, values, static)
+    bias = _gate_input(inputs.parameters.dt_bias, head, keys, static).to(tl.float32)
+    rate = exp(tl.load(inputs.parameters.A_log + head).to(tl.float32))
+    scale = static.options.activations.scale
+    if inputs.parameters.scale is not None:
+        scale *= tl.load(inputs.parameters.scale)
 
     layer, sound = find_layer(inputs.layer, static.num_layers)
     slots, column = inputs.slots + request * static.columns, 0
@@ -93,28 +109,51 @@ def kda_decode(inputs: Operands, outputs: tl.tuple, static: tl.constexpr) -> Non
         sound &= within(column, 0, static.columns)
     start = tl.load(slots + tl.where(sound, column, 0))
     runs = sound & within(start, 0, static.num_slots)
-    state = tl.load(_head(pool, layer, start, head, static) + offsets, exists & runs, 0)
-    state = state.to(tl.float32)
+    home = _head(pool, layer, start, head, static) + offsets
+    state = tl.load(home, exists & runs, 0).to(tl.float32)
 
     for t in range(static.num_tokens):
-        row = request * static.num_tokens + t
-        token = _activate(inputs, row, head, keys, values, static)
+        q, k, v, decay, beta = _activate(raw, bias, rate, scale, static.options.activations)
+        ahead = first_row + tl.minimum(t + 1, static.num_tokens - 1)
+        raw = _read(inputs.tokens, ahead, head, keys, values, static)
         slot = tl.load(slots + t) if static.columns > 1 else start
         live = within(slot, 0, static.num_slots)
+        if static.columns > 1:  # Padding leaves the state as it is.
+            k, decay = tl.where(live, k, 0.0), tl.where(live, decay, 1.0)
 
-        k = tl.expand_dims(token.k, 1 - k_axis)
-        new = state * tl.expand_dims(token.decay, 1 - k_axis)
-        correction = token.beta * (token.v - tl.sum(new * k, k_axis))
-        new = tl.fma(k, tl.expand_dims(correction, k_axis), new)
-        keeps = runs & live & ((t == static.num_tokens - 1) | (static.columns > 1))
-        home = _head(pool, layer, slot, head, static) + offsets
-        tl.store(home, new.to(pool.dtype.element_ty), exists & keeps)
-        state = tl.where(live, new, state) if static.columns > 1 else new
+        state *= _along_k(decay, static)
+        correction = tl.where(live, beta * (v - _sum_keys(state * _along_k(k, static))), 0.0)
+        state = tl.fma(_along_k(k, static), correction[:, None, None], state)
+        if static.columns > 1:
+            draft = _head(pool, layer, slot, head, static) + offsets
+            tl.store(draft, state.to(pool.dtype.element_ty), exists & runs & live)
 
-        result = tl.sum(new * tl.expand_dims(token.q, 1 - k_axis), k_axis)
+        result = _sum_keys(state * _along_k(q, static))
         result = tl.where(runs & live, result, tl.where(live & ~sound, NAN, 0.0))
-        to = out + (row * heads.num_v_heads + head) * heads.v_dim + values
+        to = out + ((first_row + t) * heads.num_v_heads + head) * heads.v_dim + values
         tl.store(to, result.to(out.dtype.element_ty), values < heads.v_dim)
+    if static.columns == 1:
+        tl.store(home, state.to(pool.dtype.element_ty), exists & runs)
+
+
+@triton.jit
+def _locate(values: tl.tensor, static: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Returns where a tile's elements lie in their head's state, and which of them exist."""
+    heads: tl.constexpr = static.heads
+    starts = tl.arange(0, static.keys // static.run) * static.run
+    k, v = starts[None, :, None] + tl.arange(0, static.run)[None, None, :], values[:, None, None]
+    offsets = v * heads.k_dim + k if static.options.k_axis else k * heads.v_dim + v
+    return offsets, (k < heads.k_dim) & (v < heads.v_dim)
+
+
+@triton.jit
+def _along_k(x: tl.tensor, static: tl.constexpr) -> tl.tensor:
+    return tl.reshape(x, (static.keys // static.run, static.run))[None, :, :]
+
+
+@triton.jit
+def _sum_keys(tile: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.reshape(tile, (tile.shape[0], tile.shape[1] * tile.shape[2])), 1)
 
 
 @triton.jit
@@ -126,34 +165,37 @@ def _head(
 
 
 @triton.jit
-def _activate(
-    inputs: Operands,
+def _read(
+    tokens: Raw,
     row: tl.tensor,
     head: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     static: tl.constexpr,
-) -> Token:
-    """Loads a token, and applies `rule.Activations`."""
+) -> Raw:
+    """Starts a token's loads. Nothing here waits for them."""
     heads: tl.constexpr = static.heads
-    how: tl.constexpr = static.options.activations
-    raw, parameters = inputs.tokens, inputs.parameters
-    q = _projection(raw.q, row, head // heads.group, keys, heads.k_dim, 0, static)
-    k = _projection(raw.k, row, head // heads.group, keys, heads.k_dim, 1, static)
-    v = _projection(raw.v, row, head, values, heads.v_dim, 2, static)
     own = row * heads.num_v_heads + head
-    if static.per_head:
-        x = _load(raw.a + own + keys * 0, True) + _load(parameters.dt_bias + head, True)
-    else:
-        x = _load(raw.a + own * heads.k_dim + keys, keys < heads.k_dim)
-        x += _load(parameters.dt_bias + head * heads.k_dim + keys, keys < heads.k_dim)
-    rate = exp(_load(parameters.A_log + head, True))
-    beta = _logistic(_load(raw.b + own, True))
+    return Raw(
+        _projection(tokens.q, row, head // heads.group, keys, heads.k_dim, 0, static),
+        _projection(tokens.k, row, head // heads.group, keys, heads.k_dim, 1, static),
+        _projection(tokens.v, row, head, values, heads.v_dim, 2, static),
+        _gate_input(tokens.a, own, keys, static),
+        tl.load(tokens.b + own),
+    )
 
+
+@triton.jit
+def _activate(
+    raw: Raw, bias: tl.tensor, rate: tl.tensor, scale: tl.tensor, how: tl.constexpr
+) -> Token:
+    """`rule.Activations`."""
+    q, k, v = raw.q.to(tl.float32), raw.k.to(tl.float32), raw.v.to(tl.float32)
+    x, beta = raw.a.to(tl.float32) + bias, _logistic(raw.b.to(tl.float32))
     if how.l2norm:
         q *= tl.rsqrt(tl.sum(q * q) + _NORM_EPSILON)
         k *= tl.rsqrt(tl.sum(k * k) + _NORM_EPSILON)
-    q *= how.scale if parameters.scale is None else how.scale * tl.load(parameters.scale)
+    q *= scale
     if how.lower_bound is not None:
         g = how.lower_bound * _logistic(rate * x)
     else:
@@ -177,12 +219,19 @@ def _projection(
 ) -> tl.tensor:
     """Loads a head of q, k or v. Wide loads would let a row's alignment reorder the sums."""
     first = row * static.widths[which] + static.options.first_columns[which] + head * size
-    return _load(tl.max_contiguous(rows + first + channels, 1), channels < size)
+    return tl.load(tl.max_contiguous(rows + first + channels, 1), channels < size, 0)
 
 
 @triton.jit
-def _load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return tl.load(pointers, mask, 0).to(tl.float32)
+def _gate_input(
+    array: tl.tensor, head: tl.tensor, keys: tl.tensor, static: tl.constexpr
+) -> tl.tensor:
+    """Loads a head of `a` or `dt_bias`, with a number for each key."""
+    if static.per_head:
+        x = tl.load(array + head + keys * 0)
+    else:
+        x = tl.load(array + head * static.heads.k_dim + keys, keys < static.heads.k_dim, 0)
+    return x
 
 
 @triton.jit
