@@ -61,7 +61,7 @@ class Results(NamedTuple):
 
     out: Any  # [..., rows, D]
     lse: Any  # [..., rows], or None
-    partials: State | None  # [slots, rows, D] and twice [slots, rows]
+    partials: State | None  # [slots, rows, D] and twice [slots, rows], which Triton transposes
 
     @classmethod
     def declare(cls, options: Options, q: Any, partial_rows: tuple[int, int] | None) -> "Results":

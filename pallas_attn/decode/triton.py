@@ -5,6 +5,8 @@ the whole launch. Sparse decode is decode in which every row is a request as lon
 """
 
 import dataclasses
+import functools
+import itertools
 from typing import Any
 
 import jax
@@ -15,15 +17,23 @@ from pallas_attn.call import Operands, Options, Results
 from pallas_attn.decode import triton_schedule as turns
 from pallas_attn.decode.schedule import MergeJob, Piece, Schedule, Tables
 from pallas_attn.masks import ceil_div
-from pallas_attn.merge.triton import FEW_PARTS, Patches, merge_patch
+from pallas_attn.merge.triton import AT_ONCE, Patches, merge_patch
 from pallas_attn.portable import keys, states, tiling
 from pallas_attn.portable.attend import attend, visible_keys
 from pallas_attn.portable.keys import Range
 from pallas_attn.portable.launch import Launch
 from pallas_attn.portable.tiling import Attention
 
-_FEW_PARTS = tl.constexpr(FEW_PARTS)
 _MERGE_BLOCKS_PER_CORE = 12
+
+
+@dataclasses.dataclass(frozen=True)
+class _Tier:
+    """Merges requests of at least `least` pieces, and leaves the others to the tier `below`."""
+
+    patches: Patches
+    least: int
+    below: "_Tier | None"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,19 +53,20 @@ class _Static:
         )
 
     @property
-    def wide(self) -> Patches:
-        return Patches.fit(self.rows, self.attention.v.channels, FEW_PARTS)
-
-    @property
-    def narrow(self) -> Patches:
-        return Patches.fit(self.rows, self.attention.v.channels, FEW_PARTS + 1)
+    def tier(self) -> _Tier:
+        """The one for the most pieces that a request can have."""
+        patches = functools.partial(Patches, self.rows, self.attention.v.channels)
+        tier = _Tier(patches(AT_ONCE[0]), 2, None)
+        for fewer, at_once in itertools.pairwise(AT_ONCE):
+            if fewer < self.schedule.max_pieces:
+                tier = _Tier(patches(at_once), fewer + 1, tier)
+        return tier
 
     @property
     def blocks_per_job(self) -> int:
         cores = self.attention.options.target.num_cores
-        patches = self.narrow if self.schedule.max_pieces > FEW_PARTS else self.wide
         share = _MERGE_BLOCKS_PER_CORE * cores // self.schedule.num_merge_jobs
-        return max(min(share, patches.count), 1)
+        return max(min(share, self.tier.patches.count), 1)
 
 
 def decode(
@@ -122,9 +133,13 @@ def _attend_piece(
         states.store_rows(results.out, rows, 0, out, width)
         states.store_rows(results.lse, rows, 0, lse, width)
     elif results.partials is not None:
-        rows = tl.where(rows < 0, -1, tl.cast(piece.slot, tl.int64) * static.rows + own)
-        for i in tl.static_range(3):
-            states.store_rows(results.partials[i], rows, 0, state[i], width)
+        slot, partials = tl.cast(piece.slot, tl.int64), results.partials
+        by_slot = tl.where(rows < 0, -1, slot * static.rows + own)
+        states.store_rows(partials.acc, by_slot, 0, state.acc, width)
+        # These lie as `[rows, slots]`, so that the merge finds a row's in one run.
+        by_row = tl.where(rows < 0, -1, own.to(tl.int64) * static.schedule.num_slots + slot)
+        states.store_rows(partials.row_max, by_row, 0, state.row_max, width)
+        states.store_rows(partials.row_sum, by_row, 0, state.row_sum, width)
 
 
 @triton.jit
@@ -142,11 +157,7 @@ def merge_splits(inputs: tl.tuple, results: tl.tuple, static: tl.constexpr) -> N
     block = tl.program_id(0)
     job = turns.merge_job(inputs[0], block // static.blocks_per_job, static.schedule)
     rank = job.rank * static.blocks_per_job + block % static.blocks_per_job
-    if (job.num_pieces > 1) & (job.num_pieces <= _FEW_PARTS):
-        _merge_patches(inputs, results, job, rank, static.wide, static)
-    if static.schedule.max_pieces > _FEW_PARTS:  # noqa: SIM102
-        if job.num_pieces > _FEW_PARTS:
-            _merge_patches(inputs, results, job, rank, static.narrow, static)
+    _merge_patches(inputs, results, job, rank, static.tier, static)
 
 
 @triton.jit
@@ -155,10 +166,14 @@ def _merge_patches(
     results: tl.tuple,
     job: MergeJob,
     rank: tl.tensor,
-    patches: tl.constexpr,
+    tier: tl.constexpr,
     static: tl.constexpr,
 ) -> None:
     _, partials, sinks = inputs
     heads: tl.constexpr = static.attention.num_q_heads
-    for patch in range(rank, patches.count, job.peers * static.blocks_per_job):
-        merge_patch(job, patch, partials, sinks, results, heads, patches)
+    if job.num_pieces >= tier.least:
+        strides = 1, static.schedule.num_slots
+        for patch in range(rank, tier.patches.count, job.peers * static.blocks_per_job):
+            merge_patch(job, patch, partials, strides, sinks, results, heads, tier.patches)
+    elif tier.below is not None:
+        _merge_patches(inputs, results, job, rank, tier.below, static)
