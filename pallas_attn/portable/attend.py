@@ -80,8 +80,7 @@ def attend(
 
         if static.v.scale_rank == 3:
             # Weight times scale stays within float16 if it counts in each row's largest so far.
-            v_scales = keys.token_scales(call.cache.v_scale, source, tile, static)
-            weights *= tl.where(tile.live[None, :], v_scales, 0)
+            weights *= keys.token_scales(call.cache.v_scale, source, tile, static)
             old_unit = tl.where(before == 0, 0.0, unit * rescale)
             unit = tl.maximum(tl.maximum(old_unit, tl.max(weights, axis=1)), _LEAST_UNIT)
             weights, rescale = weights * (1 / unit * boost)[:, None], old_unit / unit
@@ -97,7 +96,8 @@ def attend(
     unit *= keys.head_scale(call.cache.v_scale, source, static.v, static) * (1 / boost)
     row_max = tl.where(row_max == NO_LOGIT, row_max, row_max * pending)
     lost |= keys.any_lost(call, source, span, static)
-    return State(acc * unit[:, None], row_max, tl.where(lost, NAN, row_sum))
+    acc = keys.regroup(acc * unit[:, None], static, undo=True)
+    return State(acc, row_max, tl.where(lost, NAN, row_sum))
 
 
 @triton.jit
@@ -119,7 +119,7 @@ def _load_queries(
         exponent = tl.maximum(exponent - _BOOST, 1)
         scales *= (exponent << 23).to(tl.float32, bitcast=True)
         wide *= ((254 - exponent) << 23).to(tl.float32, bitcast=True)[:, None]
-    return wide.to(tl.dtype(static.dtype)), tl.maximum(scales, _TINY)
+    return keys.regroup(wide.to(tl.dtype(static.dtype)), static), tl.maximum(scales, _TINY)
 
 
 @triton.jit

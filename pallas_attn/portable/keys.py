@@ -36,6 +36,7 @@ class Tile(NamedTuple):
 
     keys: Any
     page: Any  # Always in the pool. It is one number if all keys share it.
+    first: Any  # The token of the page that `token` counts from.
     token: Any
     live: Any  # Nothing that the other keys hold may reach a result.
 
@@ -61,7 +62,7 @@ def find(
     page_size: tl.constexpr = static.spec.page_size
     offsets = tl.arange(0, static.tiling.block_kv)
     keys = origin + offsets
-    live = within(keys, span.start, span.stop)
+    first, live = 0, within(keys, span.start, span.stop)
     if call.page_table is None:
         page = 0
         token = source.request + keys
@@ -73,18 +74,17 @@ def find(
             known = within(source.request, 0, static.table_shape[0])
             in_table = known & within(position, 0, static.capacity)
             page = tl.load(table + position // page_size, in_table, -1)
-            token, live = (
-                tl.maximum(position, 0) % page_size,
-                within(page, 0, static.spec.num_pages),
-            )
+            token = (tl.maximum(position, 0) % page_size).to(tl.int64)
+            live = within(page, 0, static.spec.num_pages)
         elif page_size % static.tiling.block_kv == 0:
-            page, token = tl.load(table + origin // page_size), origin % page_size + offsets
+            # Only two scalars change from tile to tile, which saves registers.
+            page, first, token = tl.load(table + origin // page_size), origin % page_size, offsets
         else:
             column = keys // page_size
             page = tl.load(table + column, column < static.table_shape[1], 0)
-            token = keys % page_size
+            token = (keys % page_size).to(tl.int64)
     page = clip(page, 0, static.spec.num_pages - 1)
-    return Tile(keys, page.to(tl.int64), token.to(tl.int64), live)
+    return Tile(keys, page.to(tl.int64), tl.cast(first, tl.int64), token, live)
 
 
 @triton.jit
@@ -115,8 +115,12 @@ def load(
     """Returns a tile's stored keys or values as a matmul takes them, with zeros for dead ones."""
     strides: tl.constexpr = pool.strides
     channels = tl.arange(0, pool.block)
-    rows = tile.page * strides.page + _offsets(tile.token, strides.token)
     pointer += strides.first + source.layer * strides.layer + source.head * strides.head
+    rows = _offsets(tile.token, strides.token)
+    if len(tile.page.shape) == 0:
+        pointer += tile.page * strides.page + _offsets(tile.first, strides.token)
+    else:
+        rows += tile.page * strides.page
     wanted = tile.live
     if pool.run > 1:  # A mask that cut through a run would make every load narrow.
         rows = tl.max_contiguous(tl.multiple_of(rows, pool.run), pool.run)
@@ -126,13 +130,28 @@ def load(
     if pool.channels < pool.block:
         mask = mask & (channels < pool.channels)[None, :]
     stored = tl.load(
-        pointer + rows[:, None] + _offsets(channels, strides.channel)[None, :], mask, 0
+        pointer + (rows[:, None] + _offsets(channels, strides.channel)[None, :]), mask, 0
     )
     if stored.dtype == tl.uint8:
         stored = _widen(stored, static.options.target.converts_fp8)
     if pool.run > 1:
         stored = tl.where(tile.live[:, None], stored, 0)
-    return stored.to(tl.dtype(static.dtype))
+    return regroup(stored.to(tl.dtype(static.dtype)), static)
+
+
+@triton.jit
+def regroup(x: tl.tensor, static: tl.constexpr, undo: tl.constexpr = False) -> tl.tensor:
+    """Puts a matrix's channels in the order that the matmuls take them in.
+
+    Each thread widens 16 FP8 channels, and stores them to shared memory in two halves. With all
+    first halves before all second ones, neighbouring threads write to different banks.
+    """
+    if static.regroups:
+        rows: tl.constexpr = x.shape[0]
+        groups: tl.constexpr = x.shape[1] // 16
+        x = tl.reshape(x, (rows, 2, groups, 8)) if undo else tl.reshape(x, (rows, groups, 2, 8))
+        x = tl.reshape(tl.permute(x, (0, 2, 1, 3)), (rows, groups * 16))
+    return x
 
 
 @triton.jit
@@ -160,10 +179,16 @@ def _widen(stored: tl.tensor, in_hardware: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def token_scales(pointer: tl.tensor, source: Source, tile: Tile, static: tl.constexpr) -> tl.tensor:
-    """Returns a tile's per-token scales as a row. Those of dead keys can be anything."""
+    """Returns a tile's per-token scales as a row. Those of dead keys are 0."""
     page = source.layer * static.spec.num_pages + tile.page
-    index = (page * static.spec.num_kv_heads + source.head) * static.spec.page_size + tile.token
-    return tl.load(pointer + index)[None, :]
+    head = page * static.spec.num_kv_heads + source.head
+    pointers = pointer + (head * static.spec.page_size + tile.first) + tile.token
+    if static.doubles_scales:
+        twice = tl.load(pointers + tl.zeros((2, 1), tl.int32), tile.live[None, :], 0)
+        scales, _ = tl.split(tl.trans(twice))
+    else:
+        scales = tl.load(pointers, tile.live, 0)
+    return scales[None, :]
 
 
 @triton.jit

@@ -93,6 +93,18 @@ class Attention:
         return min(self.table_shape[1] * self.spec.page_size, checks.INT32_MAX)
 
     @property
+    def regroups(self) -> bool:
+        """Whether rows of FP8 are widened into shared memory, as Hopper's tall matmuls need."""
+        tall = self.options.target.cuda_capability == 90 and self.tiling.block_q >= 64
+        widened = self.spec.dtype == checks.FP8 and self.dtype != "fp32"
+        return tall and widened and self.spec.layout != "vectorized"
+
+    @property
+    def doubles_scales(self) -> bool:
+        """Whether each thread copies a scale of its own, where two would copy one in turn."""
+        return self.tiling.block_q >= 64 and 32 * self.tiling.num_warps > self.tiling.block_kv
+
+    @property
     def num_stages(self) -> int:
         """Triton shares its stages among the loads that depend on each other."""
         return 1 + self.tiling.depth * (1 + bool(self.table_shape) + bool(self.selected))
