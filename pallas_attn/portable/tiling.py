@@ -94,10 +94,9 @@ class Attention:
 
     @property
     def regroups(self) -> bool:
-        """Whether rows of FP8 are widened into shared memory, as Hopper's tall matmuls need."""
-        tall = self.options.target.cuda_capability == 90 and self.tiling.block_q >= 64
-        widened = self.spec.dtype == checks.FP8 and self.dtype != "fp32"
-        return tall and widened and self.spec.layout != "vectorized"
+        """Whether channels change order. Rows under 256 bytes have no conflicts to avoid."""
+        wide = min(self.k.block, self.v.block) >= 128 and self.spec.layout != "vectorized"
+        return wide and self.dtype != "fp32" and _widens_aside(self.tiling, self.options)
 
     @property
     def doubles_scales(self) -> bool:
@@ -152,9 +151,10 @@ def _choose(options: Options, dtype: np.dtype, rows: int, selection: Selection |
     elif rows > 32 and size <= 256:  # Bound by arithmetic.
         wide = rows > 64 and size > 64
         tiling = Tiling(128, 64, 2, 8, 1) if wide else Tiling(64, 64, 2, 4, 2)
+        if size == 128 and _widens_aside(tiling, options):  # The smaller tiles leave room.
+            tiling = dataclasses.replace(tiling, **{"block_kv": 128} if wide else {"depth": 3})
     elif spec.dtype == checks.FP8 and size <= 256:  # Bound by conversion, which barriers stall.
-        warps = 1 if size <= 128 else 2
-        tiling = Tiling(16, 4096 * warps // size, 2, warps, 8 // warps)
+        tiling = Tiling(16, 4096 // size, 2, 1, 8) if size <= 128 else Tiling(16, 64, 2, 4, 2)
     else:  # Bound by memory.
         block_q = min(padded(rows), 32 if size <= 256 else 16)
         tiling = Tiling(block_q, 8192 // size, 2, 4, 3 if selection else 2)
@@ -174,6 +174,12 @@ def _choose(options: Options, dtype: np.dtype, rows: int, selection: Selection |
     return dataclasses.replace(tiling, num_warps=num_warps, blocks_per_core=blocks)
 
 
+def _widens_aside(tiling: Tiling, options: Options) -> bool:
+    """Whether FP8 is widened into a buffer of its own, which Hopper's tall matmuls read."""
+    tall = options.target.cuda_capability == 90 and tiling.block_q >= 64
+    return tall and options.spec.dtype == checks.FP8
+
+
 def _shared_bytes(tiling: Tiling, options: Options, dtype: np.dtype) -> int:
     """Estimates what Triton allocates. `tests/compile_triton.py` checks that the result fits."""
     spec = options.spec
@@ -181,7 +187,8 @@ def _shared_bytes(tiling: Tiling, options: Options, dtype: np.dtype) -> int:
     tile = tiling.block_kv * (keys + values)
     # Tall matmuls, and AMD's, read shared memory while the next tile loads.
     direct = tiling.block_q >= 64 or options.target.cuda_capability is None
-    stored = max(tiling.depth + direct, 1) * tile * spec.dtype.itemsize
+    in_use = direct and not _widens_aside(tiling, options)
+    stored = max(tiling.depth + in_use, 1) * tile * spec.dtype.itemsize
     # Elements that change on their way to a matmul are stored a second time.
     if spec.dtype != dtype and (direct or dtype.itemsize == 4):
         changed = tile
