@@ -128,4 +128,10 @@ ODD_KINDS = [
     {"head_dim": 64, "layout": "vectorized", "page_size": 12, "dtype": FP16},
 ]
 GPU_CASES = dict(_drawn_cases())
-GPU_BEYOND_MOSAIC = dict(_drawn_beyond_mosaic())
+GPU_BEYOND_MOSAIC = dict(_drawn_beyond_mosaic()) | {
+    # Hopper reorders the channels of these, padding included.
+    f"tall_fp8_{k}_{v}": case(
+        [700, 9], heads=(group, 1), q_len=4, head_dim=k, value_dim=v, scales="token", page_size=page
+    )
+    for k, v, group, page in ((96, 96, 16, 64), (192, 128, 12, 128), (128, 80, 32, 8))
+}

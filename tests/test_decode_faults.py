@@ -147,6 +147,19 @@ def test_value_scales_far_apart(backend):
 
 
 @compiled_backends
+def test_large_value_survives_a_maximum_that_keeps_rising(backend):
+    """Every tile rescales a sum that its own values are far too small to change."""
+
+    def keys(rng, positions, shape):
+        return positions[:, None, None] * np.full(shape, 1e-5)
+
+    def values(rng, positions, shape):
+        return rng.uniform(0.5, 1.5, shape) * np.where(positions == 0, 1e25, 1e-25)[:, None, None]
+
+    make_problem([20000], q=1.0, k=keys, v=values, scales="token").check(backend, num_splits=1)
+
+
+@compiled_backends
 @pytest.mark.parametrize(("dtype", "scales"), [(BF16, "token"), (FP16, None), (BF16, None)])
 def test_small_contributions_survive_a_strong_key(backend, dtype, scales):
     """131071 keys of weight 2^-22 beside one of weight 1 make up 3% of the output."""

@@ -69,6 +69,11 @@ def test_merge_takes_few_and_many_pieces_together(kernel, heads, q_len, head_dim
     problem.check(kernel, sinks=np.linspace(0, 8, heads, dtype=np.float32))
 
 
+def test_merge_at_each_number_of_pieces_where_it_changes_shape(kernel):
+    lens = 128 * np.array([1, 2, 3, 8, 9, 32, 33, 128, 129])
+    make_problem(lens, heads=(5, 1), q_len=3).check(kernel, split_size=128)
+
+
 @pytest.mark.parametrize("call", [{}, {"split_size": 1024}], ids=str)
 def test_70000_requests(kernel, call):
     few = make_problem([0, 5, 64, 300, 1100], spare_columns=0, page_size=128)

@@ -12,6 +12,7 @@ from tests.problems import BF16, FP16, FP32, assert_same_bits, make_problem
 
 SHAPES = [((1, 2, 64), FP32), ((3, 2, 3, 128), BF16), ((35, 2, 256), FP16), ((2, 4, 16, 64), BF16)]
 SHAPES += [((5, 2, 8192, 128), BF16), ((70, 3, 1004, 256), FP32)] * ON_GPU
+SHAPES += [((parts, 19, 64), FP32) for parts in (2, 9, 32, 129)] * ON_GPU
 
 
 def parts(shape, dtype):
