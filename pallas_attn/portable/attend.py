@@ -14,6 +14,7 @@ from pallas_attn.softmax import State
 _BOOST = tl.constexpr(softmax.FLOAT16_BOOST)
 _TANH_SERIES = tl.constexpr(softmax.TANH_SERIES)
 _TINY = tl.constexpr(2.0**-126)
+_LEAST_UNIT = tl.constexpr(2.0**-100)  # Its inverse, boosted, is still a float32.
 
 
 @triton.jit
@@ -53,9 +54,7 @@ def attend(
     row_max = tl.full(rows.shape, NO_LOGIT, tl.float32)
     row_sum = tl.zeros(rows.shape, tl.float32)
     residue = tl.zeros(rows.shape, tl.float32)  # What rounding took from `row_sum`.
-    # `acc` counts in multiples of `unit`, which follows `largest` if there are per-token scales.
-    unit = tl.full(rows.shape, 0 if static.v.scale_rank == 3 else 1 / boost, tl.float32)
-    largest = tl.zeros(rows.shape, tl.float32)  # Of the weights times those scales.
+    unit = tl.full(rows.shape, 1, tl.float32)  # `acc` counts in multiples of this.
     stop = tl.where(span.start < span.stop, tl.cdiv(span.stop, block_kv), 0)
     for step in tl.range(span.start // block_kv, stop, num_stages=static.num_stages):
         origin = step * block_kv
@@ -80,11 +79,12 @@ def attend(
         residue = added - (row_sum - before)
 
         if static.v.scale_rank == 3:
+            # Weight times scale stays within float16 if it counts in each row's largest so far.
+            # A power of two would be quicker, but then float16 would round that largest one too.
             weights *= keys.token_scales(call.cache.v_scale, source, tile, static)
-            largest = tl.maximum(largest * rescale, tl.max(weights, axis=1))
-            old_unit = unit * rescale
-            unit, inverse = _float16_unit(largest)
-            weights, rescale = weights * inverse[:, None], old_unit * inverse
+            old_unit = tl.where(before == 0, 0.0, unit * rescale)
+            unit = tl.maximum(tl.maximum(old_unit, tl.max(weights, axis=1)), _LEAST_UNIT)
+            weights, rescale = weights * (1 / unit * boost)[:, None], old_unit / unit
         elif dtype == tl.float16:
             weights *= boost
         pool = call.cache.k if call.cache.v is None else call.cache.v
@@ -94,7 +94,7 @@ def attend(
         else:
             acc = tl.dot(weights.to(dtype), v, acc * rescale[:, None])
 
-    unit *= keys.head_scale(call.cache.v_scale, source, static.v, static)
+    unit *= keys.head_scale(call.cache.v_scale, source, static.v, static) * (1 / boost)
     row_max = tl.where(row_max == NO_LOGIT, row_max, row_max * pending)
     lost |= keys.any_lost(call, source, span, static)
     acc = keys.regroup(acc * unit[:, None], static, undo=True)
@@ -115,17 +115,12 @@ def _load_queries(
     scales = tl.zeros(rows.shape, tl.float32) + tl.abs(scale)
     wide = q.to(tl.float32) * sign
     if q.dtype == tl.bfloat16 and static.dtype == "fp16":
-        unit, inverse = _float16_unit(tl.max(tl.abs(wide), axis=1))
-        scales, wide = scales * unit, wide * inverse[:, None]
+        # A power of two brings each row into float16's range, as in `hopper.attend`.
+        exponent = tl.max(tl.abs(wide), axis=1).to(tl.int32, bitcast=True) >> 23
+        exponent = tl.maximum(exponent - _BOOST, 1)
+        scales *= (exponent << 23).to(tl.float32, bitcast=True)
+        wide *= ((254 - exponent) << 23).to(tl.float32, bitcast=True)[:, None]
     return keys.regroup(wide.to(tl.dtype(static.dtype)), static), tl.maximum(scales, _TINY)
-
-
-@triton.jit
-def _float16_unit(largest: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Returns a power of two in which `largest` nearly fills float16's range, and its inverse."""
-    exponent = tl.maximum((largest.to(tl.int32, bitcast=True) >> 23) - _BOOST, 1)
-    unit, inverse = exponent << 23, (254 - exponent) << 23
-    return unit.to(tl.float32, bitcast=True), inverse.to(tl.float32, bitcast=True)
 
 
 @triton.jit

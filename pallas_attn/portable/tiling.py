@@ -151,8 +151,8 @@ def _choose(options: Options, dtype: np.dtype, rows: int, selection: Selection |
     elif rows > 32 and size <= 256:  # Bound by arithmetic.
         wide = rows > 64 and size > 64
         tiling = Tiling(128, 64, 2, 8, 1) if wide else Tiling(64, 64, 2, 4, 2)
-        if size == 128 and _widens_aside(tiling, options):  # The smaller tiles leave room.
-            tiling = dataclasses.replace(tiling, **{"block_kv": 128} if wide else {"depth": 3})
+        if wide and size == 128 and _widens_aside(tiling, options):  # FP8 leaves room for more.
+            tiling = dataclasses.replace(tiling, block_kv=128)
     elif spec.dtype == checks.FP8 and size <= 256:  # Bound by conversion, which barriers stall.
         tiling = Tiling(16, 4096 // size, 2, 1, 8) if size <= 128 else Tiling(16, 64, 2, 4, 2)
     else:  # Bound by memory.
