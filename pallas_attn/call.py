@@ -61,7 +61,7 @@ class Results(NamedTuple):
 
     out: Any  # [..., rows, D]
     lse: Any  # [..., rows], or None
-    partials: State | None  # [slots, rows, D] and twice [slots, rows], which Triton transposes
+    partials: State | None  # One for each row of each slot, or None
 
     @classmethod
     def declare(cls, options: Options, q: Any, partial_rows: tuple[int, int] | None) -> "Results":

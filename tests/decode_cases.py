@@ -135,3 +135,22 @@ GPU_BEYOND_MOSAIC = dict(_drawn_beyond_mosaic()) | {
     )
     for k, v, group, page in ((96, 96, 16, 64), (192, 128, 12, 128), (128, 80, 32, 8))
 }
+
+
+def _long(workers, call=None, **problem):
+    """With so few workers, pieces are long enough for Hopper to take them in longer tiles."""
+    tall = {"heads": (16, 1), "q_len": 4, "head_dim": 128, "scales": "token"}
+    call = {"plan": {"num_workers": workers}} | (call or {})
+    return case([0, 20001, 300, 9000], call=call, **tall | problem)
+
+
+GPU_BEYOND_MOSAIC |= {
+    "long_pages_of_128": _long(2, page_size=128),
+    "long_cut_inside_a_tile": _long(3, page_size=256, dtype=FP16),
+    "long_48_rows": _long(3, page_size=16, heads=(24, 2), layout="HND"),
+    "long_every_option": _long(
+        1, {"soft_cap": 8.0, "sinks": sinks(16)}, page_size=48, window=15000
+    ),
+    "long_padded_head": _long(2, page_size=1, head_dim=96, scales="head"),
+    "long_unscaled": _long(3, page_size=64, scales="none", layout="interleaved"),
+}

@@ -33,8 +33,9 @@ def note(row, fields):
 def list_pieces(kv_lens, pieces, schedule: tl.constexpr):
     """Each worker lists its pieces in a column of its own."""
     worker = tl.program_id(0)
-    cursor, row = turns.first_turn(kv_lens, worker, schedule), pieces + 5 * worker
-    while turns.has_turn(cursor, worker, schedule):
+    cursor, count = turns.first_turn(kv_lens, worker, schedule)
+    row = pieces + 5 * worker
+    for _ in range(count):
         piece, exists, cursor = turns.take_turn(kv_lens, cursor, worker, schedule)
         if exists:
             note(row, piece)

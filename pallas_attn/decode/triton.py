@@ -5,35 +5,35 @@ the whole launch. Sparse decode is decode in which every row is a request as lon
 """
 
 import dataclasses
-import functools
-import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import triton
 import triton.language as tl
 
 from pallas_attn.call import Operands, Options, Results
 from pallas_attn.decode import triton_schedule as turns
-from pallas_attn.decode.schedule import MergeJob, Piece, Schedule, Tables
+from pallas_attn.decode.schedule import Piece, Schedule, Tables
 from pallas_attn.masks import ceil_div
-from pallas_attn.merge.triton import AT_ONCE, Patches, merge_patch
+from pallas_attn.merge.triton import Patches, merge_patch
 from pallas_attn.portable import keys, states, tiling
 from pallas_attn.portable.attend import attend, visible_keys
 from pallas_attn.portable.keys import Range
 from pallas_attn.portable.launch import Launch
 from pallas_attn.portable.tiling import Attention
+from pallas_attn.softmax import State
 
 _MERGE_BLOCKS_PER_CORE = 12
+_LONG_PIECE = tl.constexpr(4096)  # From so many keys on, longer tiles repay their slower start.
 
 
-@dataclasses.dataclass(frozen=True)
-class _Tier:
-    """Merges requests of at least `least` pieces, and leaves the others to the tier `below`."""
+class _Block(NamedTuple):
+    """A place in the attention grid."""
 
-    patches: Patches
-    least: int
-    below: "_Tier | None"
+    worker: Any
+    row_block: Any
+    head: Any
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,20 +53,26 @@ class _Static:
         )
 
     @property
-    def tier(self) -> _Tier:
-        """The one for the most pieces that a request can have."""
-        patches = functools.partial(Patches, self.rows, self.attention.v.channels)
-        tier = _Tier(patches(AT_ONCE[0]), 2, None)
-        for fewer, at_once in itertools.pairwise(AT_ONCE):
-            if fewer < self.schedule.max_pieces:
-                tier = _Tier(patches(at_once), fewer + 1, tier)
-        return tier
+    def long(self) -> "_Static | None":
+        """The same for a worker with long pieces, if those can occur and have another tiling.
+
+        The choice depends on the batch, so a schedule that promises otherwise has none.
+        """
+        attention, window = self.attention.lengthened, self.schedule.batch.window
+        if attention is None or not self.schedule.is_balanced:
+            return None
+        longest = min(attention.capacity, window or attention.capacity)
+        return _Static(attention, self.schedule) if longest >= _LONG_PIECE.value else None
+
+    @property
+    def patch_sizes(self) -> tuple[Patches, ...]:
+        return Patches.sizes(self.rows, self.attention.v.channels, self.schedule.max_pieces)
 
     @property
     def blocks_per_job(self) -> int:
         cores = self.attention.options.target.num_cores
         share = _MERGE_BLOCKS_PER_CORE * cores // self.schedule.num_merge_jobs
-        return max(min(share, self.tier.patches.count), 1)
+        return max(min(share, self.patch_sizes[0].count), 1)
 
 
 def decode(
@@ -75,32 +81,57 @@ def decode(
     """Returns the output, and the log-sum-exp or None."""
     (options, schedule), (_, q_len, num_q_heads, _) = call, operands.q.shape
     attention = tiling.describe(options, operands, q_len * num_q_heads // options.spec.num_kv_heads)
-    static, splits = _Static(attention, schedule), schedule.max_pieces > 1
+    static = _Static(attention, schedule)
     blocks = schedule.num_workers * static.row_blocks * options.spec.num_kv_heads
-    partial_rows = (schedule.num_slots, static.rows) if splits else None
     launch = Launch(paged_decode, static, blocks, options.target, attention.tiling.num_warps)
-    out, lse, partials = launch(
-        (operands, tables.kv_lens), Results.declare(options, operands.q, partial_rows)
-    )
-    if not splits:
+    out, lse, partials = launch((operands, tables.kv_lens), _declare(static, operands.q))
+    if partials is None:
         return out, lse
     blocks = schedule.num_merge_jobs * static.blocks_per_job
     merge = Launch(merge_splits, static, blocks, options.target, num_warps=1)
     return merge((tables.kv_lens, partials, operands.sinks), (out, lse))
 
 
+def _declare(static: _Static, q: jax.Array) -> Results:
+    """Lays maxima and sums as `[rows, slots]`, so that the merge finds a row's in one run."""
+    results = Results.declare(static.attention.options, q, None)
+    if static.schedule.max_pieces == 1:
+        return results
+    slots, rows, width = static.schedule.num_slots, static.rows, static.attention.v.channels
+    shapes = (slots, rows, width), (rows, slots), (rows, slots)
+    partials: list[Any] = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
+    return results._replace(partials=State(*partials))
+
+
 @triton.jit
 def paged_decode(inputs: tl.tuple, results: Results, static: tl.constexpr) -> None:
     """The attention kernel."""
-    call, kv_lens = inputs
     num_kv_heads: tl.constexpr = static.attention.spec.num_kv_heads
     head, rest = tl.program_id(0) % num_kv_heads, tl.program_id(0) // num_kv_heads
-    row_block, worker = rest % static.row_blocks, rest // static.row_blocks
-    cursor = turns.first_turn(kv_lens, worker, static.schedule)
-    while turns.has_turn(cursor, worker, static.schedule):
-        piece, exists, cursor = turns.take_turn(kv_lens, cursor, worker, static.schedule)
+    block = _Block(rest // static.row_blocks, rest % static.row_blocks, head)
+    cursor, count = turns.first_turn(inputs[1], block.worker, static.schedule)
+    long_tiles: tl.constexpr = _LONG_PIECE // static.schedule.batch.block_kv
+    # A choice for each piece would keep both loops' values in registers.
+    if static.long is None or cursor.share < count * long_tiles:
+        _take_turns(inputs, results, block, cursor, count, static)
+    else:
+        _take_turns(inputs, results, block, cursor, count, static.long)
+
+
+@triton.jit
+def _take_turns(
+    inputs: tl.tuple,
+    results: Results,
+    block: _Block,
+    cursor: turns.Cursor,
+    count: tl.tensor,
+    static: tl.constexpr,
+) -> None:
+    call, kv_lens = inputs
+    for _ in tl.range(count, disable_licm=True):  # Hoisted addresses would use up the registers.
+        piece, exists, cursor = turns.take_turn(kv_lens, cursor, block.worker, static.schedule)
         if exists:
-            _attend_piece(call, results, piece, head, row_block, static)
+            _attend_piece(call, results, piece, block.head, block.row_block, static)
 
 
 @triton.jit
@@ -136,7 +167,6 @@ def _attend_piece(
         slot, partials = tl.cast(piece.slot, tl.int64), results.partials
         by_slot = tl.where(rows < 0, -1, slot * static.rows + own)
         states.store_rows(partials.acc, by_slot, 0, state.acc, width)
-        # These lie as `[rows, slots]`, so that the merge finds a row's in one run.
         by_row = tl.where(rows < 0, -1, own.to(tl.int64) * static.schedule.num_slots + slot)
         states.store_rows(partials.row_max, by_row, 0, state.row_max, width)
         states.store_rows(partials.row_sum, by_row, 0, state.row_sum, width)
@@ -154,26 +184,15 @@ def merge_splits(inputs: tl.tuple, results: tl.tuple, static: tl.constexpr) -> N
 
     How a request is summed depends on its number of pieces alone, and so not on its batch.
     """
+    kv_lens, partials, sinks = inputs
     block = tl.program_id(0)
-    job = turns.merge_job(inputs[0], block // static.blocks_per_job, static.schedule)
+    job = turns.merge_job(kv_lens, block // static.blocks_per_job, static.schedule)
     rank = job.rank * static.blocks_per_job + block % static.blocks_per_job
-    _merge_patches(inputs, results, job, rank, static.tier, static)
-
-
-@triton.jit
-def _merge_patches(
-    inputs: tl.tuple,
-    results: tl.tuple,
-    job: MergeJob,
-    rank: tl.tensor,
-    tier: tl.constexpr,
-    static: tl.constexpr,
-) -> None:
-    _, partials, sinks = inputs
     heads: tl.constexpr = static.attention.num_q_heads
-    if job.num_pieces >= tier.least:
-        strides = 1, static.schedule.num_slots
-        for patch in range(rank, tier.patches.count, job.peers * static.blocks_per_job):
-            merge_patch(job, patch, partials, strides, sinks, results, heads, tier.patches)
-    elif tier.below is not None:
-        _merge_patches(inputs, results, job, rank, tier.below, static)
+    sizes: tl.constexpr = static.patch_sizes
+    strides, peers = (1, static.schedule.num_slots), job.peers * static.blocks_per_job
+    for i in tl.static_range(len(sizes)):
+        if job.num_pieces >= max(sizes[i].fewest, 2):
+            for patch in range(rank, sizes[i].count, peers):
+                merge_patch(job, patch, partials, strides, sinks, results, heads, sizes[i])
+            return

@@ -28,13 +28,17 @@ class Cursor(NamedTuple):
 
 
 @triton.jit
-def first_turn(kv_lens: tl.tensor, worker: tl.tensor, schedule: tl.constexpr) -> Cursor:
-    """Returns the place where a worker starts."""
+def first_turn(
+    kv_lens: tl.tensor, worker: tl.tensor, schedule: tl.constexpr
+) -> tuple[Cursor, tl.tensor]:
+    """Returns the place where a worker starts, and its number of turns."""
     if not schedule.is_balanced:
         cursor = Cursor(worker, worker * 0, worker * 0)
+        count = tl.cdiv(schedule.batch.size * schedule.stride - worker, schedule.num_workers)
     else:
         size: tl.constexpr = schedule.batch.size
-        at_once: tl.constexpr = min(triton.next_power_of_2(size), 512)
+        # The compiler knows that a whole warp's sum is alike in all threads, and saves registers.
+        at_once: tl.constexpr = min(max(triton.next_power_of_2(size), 32), 512) if size > 1 else 1
         total, longest = 0, 0
         for first in range(0, size, at_once):
             costs = _costs(kv_lens, first + tl.arange(0, at_once), schedule)
@@ -43,25 +47,16 @@ def first_turn(kv_lens: tl.tensor, worker: tl.tensor, schedule: tl.constexpr) ->
         if schedule.max_splits is not None:
             useful = tl.cdiv(longest - _SURCHARGE, schedule.max_splits)
             share = tl.maximum(share, tl.minimum(useful, _INT32_MAX // schedule.num_workers - 1))
-        request, start, end = 0, 0, 0
+        request, start, end, count = 0, 0, 0, 0
         for first in range(0, size, at_once):
             costs = _costs(kv_lens, first + tl.arange(0, at_once), schedule)
-            passed = tl.where(end + tl.cumsum(costs) <= worker * share, costs, 0)
+            ahead = end + tl.cumsum(costs) - worker * share  # From the worker's cut to their ends.
+            passed = tl.where(ahead <= 0, costs, 0)
             request, start = request + tl.sum((passed > 0).to(tl.int32)), start + tl.sum(passed)
+            count += tl.sum(((costs > 0) & (ahead > 0) & (ahead - costs < share)).to(tl.int32))
             end += tl.sum(costs)
         cursor = Cursor(request, start, share)
-    return cursor
-
-
-@triton.jit
-def has_turn(cursor: Cursor, worker: tl.tensor, schedule: tl.constexpr) -> tl.tensor:
-    """Says whether a worker has more to do."""
-    if schedule.is_balanced:
-        more = cursor.turn < schedule.batch.size
-        more &= cursor.start - worker * cursor.share < cursor.share
-    else:
-        more = cursor.turn < schedule.batch.size * schedule.stride
-    return more
+    return cursor, count
 
 
 @triton.jit
@@ -100,7 +95,7 @@ def take_turn(
 def merge_job(kv_lens: tl.tensor, job: tl.tensor, schedule: tl.constexpr) -> MergeJob:
     """Returns merge job number `job`."""
     if schedule.is_balanced:
-        cursor = first_turn(kv_lens, job + 1, schedule)
+        cursor, _ = first_turn(kv_lens, job + 1, schedule)
         request = tl.minimum(cursor.turn, schedule.batch.size - 1)
         kv_len = _length(kv_lens, request, schedule)
         tiles = _live_tiles(kv_len, schedule.batch.block_kv, schedule)[1]

@@ -17,14 +17,12 @@ from pallas_attn.kda import rule
 from pallas_attn.kda.call import Heads, Operands, Options
 from pallas_attn.kda.rule import Raw, Token
 from pallas_attn.masks import ceil_div
-from pallas_attn.portable.arithmetic import NAN, exp, find_layer, polynomial, within
+from pallas_attn.portable.arithmetic import exp, find_layer, nan_where, polynomial, within
 from pallas_attn.portable.launch import Launch
 from pallas_attn.portable.tiling import padded
 
 _RUN_BYTES = 128  # A cache line.
 _WARP_ELEMENTS = 2048
-# One warp needs no barriers. Where V is the innermost axis, two make each row's load twice as long.
-_WARPS = {"vk": 1, "kv": 2}
 
 _NORM_EPSILON = tl.constexpr(rule.NORM_EPSILON)
 _EXP_SERIES = tl.constexpr(rule.EXP_SERIES)
@@ -56,7 +54,8 @@ class _Static:
 
     @property
     def warps(self) -> int:
-        return _WARPS["vk" if self.options.k_axis else "kv"]
+        """One needs no barriers. Where V is innermost, two make each row's load twice as long."""
+        return 1 if self.options.k_axis else 2
 
     @property
     def values(self) -> int:
@@ -129,7 +128,7 @@ def kda_decode(inputs: Operands, outputs: tl.tuple, static: tl.constexpr) -> Non
             tl.store(draft, state.to(pool.dtype.element_ty), exists & runs & live)
 
         result = _sum_keys(state * _along_k(q, static))
-        result = tl.where(runs & live, result, tl.where(live & ~sound, NAN, 0.0))
+        result = tl.where(runs & live, result, nan_where(live & ~sound, 0.0))
         to = out + ((first_row + t) * heads.num_v_heads + head) * heads.v_dim + values
         tl.store(to, result.to(out.dtype.element_ty), values < heads.v_dim)
     if static.columns == 1:

@@ -21,7 +21,7 @@ from pallas_attn.portable.states import NO_LOGIT
 from pallas_attn.portable.tiling import padded
 from pallas_attn.softmax import State
 
-AT_ONCE = (2, 8, 32, 128)  # The numbers of parts that a block can load together.
+_AT_ONCE = (2, 8, 32, 128)  # The numbers of parts that a block can load together.
 _ELEMENTS = 2048  # Of all those parts.
 
 
@@ -30,7 +30,8 @@ class Patches:
     """Cuts results of `[num_rows, width]` into patches, each a block's share.
 
     Attributes:
-      at_once: The parts that are loaded together.
+      at_once: The parts that are loaded together. Few make a large patch. Many make a small one,
+        so that more blocks share them.
     """
 
     num_rows: int
@@ -38,9 +39,15 @@ class Patches:
     at_once: int
 
     @classmethod
-    def fit(cls, num_rows: int, width: int, parts: int) -> "Patches":
-        """Few parts make a large patch. Many make a small one, so that more blocks share them."""
-        return cls(num_rows, width, min((n for n in AT_ONCE if n >= parts), default=AT_ONCE[-1]))
+    def sizes(cls, num_rows: int, width: int, parts: int) -> tuple["Patches", ...]:
+        """Returns the size for so many parts, and then those for ever fewer."""
+        every = (cls(num_rows, width, at_once) for at_once in reversed(_AT_ONCE))
+        return tuple(size for size in every if size.fewest <= parts)
+
+    @property
+    def fewest(self) -> int:
+        """The least number of parts that this size is for."""
+        return max((n + 1 for n in _AT_ONCE if n < self.at_once), default=0)
 
     @property
     def channels(self) -> int:
@@ -72,7 +79,7 @@ class _Static:
 def merge(target: Target, outs: jax.Array, lses: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns the merged output and log-sum-exp."""
     num_parts, *shape, width = outs.shape
-    patches = Patches.fit(math.prod(shape), width, num_parts)
+    patches = Patches.sizes(math.prod(shape), width, num_parts)[0]
     results = tuple(jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in (outs, lses))
     launch = Launch(merge_states, _Static(patches, num_parts), patches.count, target, num_warps=1)
     return launch(State(outs, lses, None), results)  # type: ignore[arg-type]

@@ -6,8 +6,13 @@ import triton.language as tl
 from pallas_attn import softmax
 
 INF = tl.constexpr(float("inf"))
-NAN = tl.constexpr(float("nan"))
 LOG2E = tl.constexpr(softmax.LOG2E)
+
+
+@triton.jit
+def nan_where(condition: tl.tensor, x: tl.tensor) -> tl.tensor:
+    """Puts NaN into `x`. As a global, NaN would fail Triton's check that globals are unchanged."""
+    return tl.where(condition, float("nan"), x)
 
 
 @triton.jit

@@ -6,7 +6,7 @@ import triton.language as tl
 from pallas_attn import softmax
 from pallas_attn.call import Operands
 from pallas_attn.portable import keys
-from pallas_attn.portable.arithmetic import INF, LOG2E, NAN, polynomial, within
+from pallas_attn.portable.arithmetic import INF, LOG2E, nan_where, polynomial, within
 from pallas_attn.portable.keys import Range, Source
 from pallas_attn.portable.states import NO_LOGIT, row_pointers
 from pallas_attn.softmax import State
@@ -68,8 +68,7 @@ def attend(
         if static.selected > 0:
             logits = tl.where(tile.live[None, :], logits, -INF)
         elif (origin < shared.start) | (origin + block_kv > shared.stop):
-            seen = within(tile.keys[None, :], visible.start[:, None], visible.stop[:, None])
-            logits = tl.where(seen, logits, -INF)
+            logits = tl.where(_seen(origin, visible, block_kv), logits, -INF)
 
         new_max = tl.maximum(row_max, tl.max(logits, axis=1))
         weights = tl.exp2((logits - new_max[:, None]) * gain[:, None])
@@ -98,7 +97,7 @@ def attend(
     row_max = tl.where(row_max == NO_LOGIT, row_max, row_max * pending)
     lost |= keys.any_lost(call, source, span, static)
     acc = keys.regroup(acc * unit[:, None], static, undo=True)
-    return State(acc, row_max, tl.where(lost, NAN, row_sum))
+    return State(acc, row_max, nan_where(lost, row_sum))
 
 
 @triton.jit
@@ -121,6 +120,19 @@ def _load_queries(
         scales *= (exponent << 23).to(tl.float32, bitcast=True)
         wide *= ((254 - exponent) << 23).to(tl.float32, bitcast=True)[:, None]
     return keys.regroup(wide.to(tl.dtype(static.dtype)), static), tl.maximum(scales, _TINY)
+
+
+@triton.jit
+def _seen(origin: tl.tensor, visible: Range, block_kv: tl.constexpr) -> tl.tensor:
+    """Says which keys of the tile at `origin` each row sees.
+
+    In an NVIDIA matmul's result, only bits 1 and 2 of a key's offset depend on the thread. With
+    those moved to the bounds, the rest are constants, which take no registers.
+    """
+    offsets = tl.arange(0, block_kv)[None, :]
+    own = offsets & 0b110
+    start, stop = visible.start[:, None] - origin, visible.stop[:, None] - origin
+    return within(offsets - own, start - own, stop - own)
 
 
 @triton.jit

@@ -78,10 +78,11 @@ def find(
             live = within(page, 0, static.spec.num_pages)
         elif page_size % static.tiling.block_kv == 0:
             # Only two scalars change from tile to tile, which saves registers.
-            page, first, token = tl.load(table + origin // page_size), origin % page_size, offsets
+            page = _fetch(table + origin // page_size, None, 1, static)
+            first, token = origin % page_size, offsets
         else:
             column = keys // page_size
-            page = tl.load(table + column, column < static.table_shape[1], 0)
+            page = _fetch(table + column, column < static.table_shape[1], 1, static)
             token = (keys % page_size).to(tl.int64)
     page = clip(page, 0, static.spec.num_pages - 1)
     return Tile(keys, page.to(tl.int64), tl.cast(first, tl.int64), token, live)
@@ -118,7 +119,8 @@ def load(
     pointer += strides.first + source.layer * strides.layer + source.head * strides.head
     rows = _offsets(tile.token, strides.token)
     if len(tile.page.shape) == 0:
-        pointer += tile.page * strides.page + _offsets(tile.first, strides.token)
+        runs = tile.first // pool.run  # Counted so, the compiler sees that they stay aligned.
+        pointer += tile.page * strides.page + runs * _offsets(pool.run, strides.token)
     else:
         rows += tile.page * strides.page
     wanted = tile.live
@@ -129,14 +131,30 @@ def load(
     mask = wanted[:, None]
     if pool.channels < pool.block:
         mask = mask & (channels < pool.channels)[None, :]
-    stored = tl.load(
-        pointer + (rows[:, None] + _offsets(channels, strides.channel)[None, :]), mask, 0
-    )
+    pointers = pointer + (rows[:, None] + _offsets(channels, strides.channel)[None, :])
+    stored = _fetch(pointers, mask, static.tiling.depth if pool.side == "k" else 1, static)
     if stored.dtype == tl.uint8:
         stored = _widen(stored, static.options.target.converts_fp8)
     if pool.run > 1:
         stored = tl.where(tile.live[:, None], stored, 0)
     return regroup(stored.to(tl.dtype(static.dtype)), static)
+
+
+@triton.jit
+def _fetch(
+    pointers: tl.tensor, mask: tl.tensor, ahead: tl.constexpr, static: tl.constexpr
+) -> tl.tensor:
+    """Loads, with 0 where masked. In a staggered loop it starts `ahead` tiles before its use."""
+    loaded = tl.load(pointers, mask, None if mask is None else 0)
+    if static.tiling.staggered:
+        _set_latency(loaded, ahead)
+    return loaded
+
+
+@tl.core.builtin
+def _set_latency(loaded: tl.tensor, stages: tl.constexpr, _semantic: Any = None) -> None:
+    """Triton's pipeliner obeys this attribute, but its language has no word for it."""
+    loaded.handle.set_attr("tt.latency", _semantic.builder.get_int32_attr(stages.value))
 
 
 @triton.jit
@@ -183,11 +201,12 @@ def token_scales(pointer: tl.tensor, source: Source, tile: Tile, static: tl.cons
     page = source.layer * static.spec.num_pages + tile.page
     head = page * static.spec.num_kv_heads + source.head
     pointers = pointer + (head * static.spec.page_size + tile.first) + tile.token
+    depth: tl.constexpr = static.tiling.depth
     if static.doubles_scales:
-        twice = tl.load(pointers + tl.zeros((2, 1), tl.int32), tile.live[None, :], 0)
+        twice = _fetch(pointers + tl.zeros((2, 1), tl.int32), tile.live[None, :], depth, static)
         scales, _ = tl.split(tl.trans(twice))
     else:
-        scales = tl.load(pointers, tile.live, 0)
+        scales = _fetch(pointers, tile.live, depth, static)
     return scales[None, :]
 
 

@@ -99,7 +99,7 @@ def _mend_amd() -> None:
 
 @dataclasses.dataclass(frozen=True)
 class _Fields:
-    """A dataclass whose attributes are all `tl.constexpr`, as Triton needs to pass them on."""
+    """A dataclass, or a tuple of them, whose parts are `tl.constexpr`, as Triton needs."""
 
     _of: Any
 
@@ -108,9 +108,16 @@ class _Fields:
             raise AttributeError(name)
         return _constant(getattr(self._of, name))
 
+    def __getitem__(self, index: int) -> Any:
+        return _constant(self._of[index])
+
+    def __len__(self) -> int:
+        return len(self._of)
+
 
 def _constant(value: Any) -> Any:
-    return tl.constexpr(_Fields(value) if dataclasses.is_dataclass(value) else value)
+    item = value[0] if isinstance(value, tuple) and value else value
+    return tl.constexpr(_Fields(value) if dataclasses.is_dataclass(item) else value)
 
 
 @functools.cache

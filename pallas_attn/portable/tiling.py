@@ -31,6 +31,7 @@ class Tiling:
       depth: The tiles of K, and of V, that load while an earlier one is attended.
       num_warps: The warps of a block.
       blocks_per_core: The blocks that a core runs at once.
+      staggered: Whether V loads only one tile ahead, whatever the depth. It is needed later than K.
     """
 
     block_q: int
@@ -38,6 +39,7 @@ class Tiling:
     depth: int
     num_warps: int
     blocks_per_core: int
+    staggered: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +52,7 @@ class Pool:
       scale_rank: `CacheSpec.scale_rank` of their scale, or None if there is none.
       scale_layers: Whether that scale has a layer axis.
       run: The neighbouring tokens that one load takes, if tokens are the innermost axis.
+      side: Which of the two this is.
     """
 
     strides: Strides
@@ -57,6 +60,7 @@ class Pool:
     scale_rank: int | None
     scale_layers: bool
     run: int
+    side: Side
 
     @property
     def block(self) -> int:
@@ -93,6 +97,18 @@ class Attention:
         return min(self.table_shape[1] * self.spec.page_size, checks.INT32_MAX)
 
     @property
+    def lengthened(self) -> "Attention | None":
+        """The same with twice the keys to each barrier, where that is faster on many tiles.
+
+        Staggering leaves room for two such blocks on a core.
+        """
+        tall = self.regroups and self.tiling.block_q == 64 and not self.selected
+        if not (tall and self.k.block == self.v.block == 128):
+            return None
+        tiling = dataclasses.replace(self.tiling, block_kv=128, staggered=True)
+        return dataclasses.replace(self, tiling=tiling)
+
+    @property
     def regroups(self) -> bool:
         """Whether channels change order. Rows under 256 bytes have no conflicts to avoid."""
         wide = min(self.k.block, self.v.block) >= 128 and self.spec.layout != "vectorized"
@@ -127,6 +143,7 @@ def describe(options: Options, operands: Operands, rows: int) -> Attention:
             scale_rank=None if scale is None else spec.scale_rank(scale),
             scale_layers=scale is not None and bool(scale.shape and spec.layer_shape),
             run=math.gcd(spec.page_size, spec.vector) if by_token else 1,
+            side=side,
         )
 
     dtype = operand_dtype(spec, operands.q.dtype)

@@ -17,7 +17,7 @@ import triton.language as tl
 from pallas_attn.call import Operands, Options, Results
 from pallas_attn.masks import ceil_div
 from pallas_attn.portable import keys, states, tiling
-from pallas_attn.portable.arithmetic import INF, NAN
+from pallas_attn.portable.arithmetic import INF, nan_where
 from pallas_attn.portable.attend import attend, visible_keys
 from pallas_attn.portable.keys import Range
 from pallas_attn.portable.launch import Launch
@@ -102,7 +102,7 @@ def attend_rows(inputs: tl.tuple, results: Results, static: tl.constexpr) -> Non
         attention,
     )
     out, lse = states.finish(state, call.sinks, rows, attention.num_q_heads)
-    fill = tl.where((index == static.batch.size) & (request.kv_len < 0), NAN, 0.0)
+    fill = nan_where((index == static.batch.size) & (request.kv_len < 0), 0.0)
     rows = tl.where(tokens < extent, rows, -1)
     states.store_rows(
         results.out, rows, 0, tl.where(live[:, None], out, fill), attention.v.channels
