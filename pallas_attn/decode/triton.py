@@ -128,7 +128,8 @@ def _take_turns(
     static: tl.constexpr,
 ) -> None:
     call, kv_lens = inputs
-    for _ in tl.range(count, disable_licm=True):  # Hoisted addresses would use up the registers.
+    # Beside a long loop, which takes every register, hoisted addresses would go to memory.
+    for _ in tl.range(count, disable_licm=static.long is not None):
         piece, exists, cursor = turns.take_turn(kv_lens, cursor, block.worker, static.schedule)
         if exists:
             _attend_piece(call, results, piece, block.head, block.row_block, static)

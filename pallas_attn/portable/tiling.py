@@ -102,8 +102,8 @@ class Attention:
 
         Staggering leaves room for two such blocks on a core.
         """
-        tall = self.regroups and self.tiling.block_q == 64 and not self.selected
-        if not (tall and self.k.block == self.v.block == 128):
+        sizes = self.tiling.block_q, self.tiling.block_kv, self.k.block, self.v.block
+        if sizes != (64, 64, 128, 128) or not self.regroups or self.selected:
             return None
         tiling = dataclasses.replace(self.tiling, block_kv=128, staggered=True)
         return dataclasses.replace(self, tiling=tiling)
