@@ -8,21 +8,19 @@ import dataclasses
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import triton
 import triton.language as tl
 
 from pallas_attn.call import Operands, Options, Results
 from pallas_attn.decode import triton_schedule as turns
 from pallas_attn.decode.schedule import Piece, Schedule, Tables
-from pallas_attn.masks import ceil_div
+from pallas_attn.masks import ceil_div, max_live_keys
 from pallas_attn.merge.triton import Patches, merge_patch
 from pallas_attn.portable import keys, states, tiling
 from pallas_attn.portable.attend import attend, visible_keys
 from pallas_attn.portable.keys import Range
 from pallas_attn.portable.launch import Launch
 from pallas_attn.portable.tiling import Attention
-from pallas_attn.softmax import State
 
 _MERGE_BLOCKS_PER_CORE = 12
 _LONG_PIECE = tl.constexpr(4096)  # From so many keys on, longer tiles repay their slower start.
@@ -58,10 +56,10 @@ class _Static:
 
         The choice depends on the batch, so a schedule that promises otherwise has none.
         """
-        attention, window = self.attention.lengthened, self.schedule.batch.window
+        attention, batch = self.attention.lengthened, self.schedule.batch
         if attention is None or not self.schedule.is_balanced:
             return None
-        longest = min(attention.capacity, window or attention.capacity)
+        longest = max_live_keys(attention.capacity, batch.q_len, batch.window)
         return _Static(attention, self.schedule) if longest >= _LONG_PIECE.value else None
 
     @property
@@ -94,13 +92,13 @@ def decode(
 
 def _declare(static: _Static, q: jax.Array) -> Results:
     """Lays maxima and sums as `[rows, slots]`, so that the merge finds a row's in one run."""
-    results = Results.declare(static.attention.options, q, None)
-    if static.schedule.max_pieces == 1:
-        return results
-    slots, rows, width = static.schedule.num_slots, static.rows, static.attention.v.channels
-    shapes = (slots, rows, width), (rows, slots), (rows, slots)
-    partials: list[Any] = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes]
-    return results._replace(partials=State(*partials))
+    schedule = static.schedule
+    partial_rows = (schedule.num_slots, static.rows) if schedule.max_pieces > 1 else None
+    out, lse, partials = Results.declare(static.attention.options, q, partial_rows)
+    if partials is not None:
+        by_row: Any = jax.ShapeDtypeStruct(partials.row_max.shape[::-1], partials.row_max.dtype)
+        partials = partials._replace(row_max=by_row, row_sum=by_row)
+    return Results(out, lse, partials)
 
 
 @triton.jit
