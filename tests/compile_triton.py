@@ -1,6 +1,6 @@
 """Compiles the Triton kernels for five GPUs with none at hand: `python -m tests.compile_triton`.
 
-It fails if one needs more shared memory than its card has, or reads a pool element by element.
+It fails if one needs more shared memory than its card has, or reads a vectorized pool narrowly.
 It needs the extra `[triton]`, and jax-cuda13-plugin at JAX's version.
 """
 
@@ -41,7 +41,8 @@ CONFIGURATIONS = {
     "decode, float32, D 256": decode(1, 1, (24, 4), 256, 64, FP32, FP32),
     "sparse, D 256": sparse(16, (6, 1), 256, 784, FP16, FP16),
     "prefill, D 64": prefill(4096, (32, 4), 64),
-    "paged prefill, D 96, vectorized": paged_prefill((32, 8), 96, 64, BF16, BF16, "vectorized"),
+    "paged prefill, D 96, vectorized": paged_prefill((32, 8), 96, 16, BF16, BF16, "vectorized"),
+    "decode, vectorized, large pages": decode(1, 1, (8, 2), 128, 64, BF16, BF16, "vectorized"),
     "merge": merge(3, 8192, 32, 80),
     "KDA": kda(32, 4, (128, 128), "vk", FP32),
 }
