@@ -8,10 +8,44 @@ from jax.typing import ArrayLike
 
 from pallas_attn import boundary, checks
 from pallas_attn.cache import MIN_SCALE, PagedKVCache, check_layer, describe, scale_of
+from pallas_attn.call import check_packed
 from pallas_attn.layouts import CacheSpec, Side
-from pallas_attn.masks import within
+from pallas_attn.masks import in_order, within
 
 _FP8_MAX = float(jnp.finfo(checks.FP8).max)
+
+
+def token_positions(
+    kv_lens: ArrayLike, cu_q_lens: ArrayLike, *, num_tokens: int
+) -> tuple[jax.Array, jax.Array]:
+    """Finds the request and position of each token in a batch packed for `paged_prefill`.
+
+    Args:
+      kv_lens: `[B]` lengths that count the new tokens.
+      cu_q_lens: `[B + 1]` offsets of the requests' new tokens.
+      num_tokens: N, the number of packed tokens with any padding.
+
+    Returns:
+      `request_ids` and `positions` for `token_slots`, both int32 `[N]`. Both are -1 for padding.
+      If the offsets do not start at 0, fall, or pass N, they are -1 throughout, so that nothing
+      is written.
+
+    >>> import pallas_attn as pa
+    >>> [x.tolist() for x in pa.token_positions([2, 0, 9], [0, 2, 2, 3], num_tokens=4)]
+    [[0, 0, 2, -1], [0, 1, 8, -1]]
+    """
+    lengths = check_packed(kv_lens, cu_q_lens)
+    return boundary.call(_unpack, checks.count("num_tokens", num_tokens, least=0), *lengths)
+
+
+def _unpack(num_tokens: int, lens: jax.Array, offsets: jax.Array) -> tuple[jax.Array, jax.Array]:
+    rows, stops = jnp.arange(num_tokens), offsets[1:]
+    if not len(lens):
+        return jnp.full_like(rows, -1), jnp.full_like(rows, -1)
+    requests = (stops <= rows[:, None]).sum(axis=1)
+    positions = jnp.maximum(lens, 0)[requests] - (stops[requests] - rows)
+    live = (rows < stops[-1]) & in_order(offsets[:-1], stops, jnp.arange(len(lens)), num_tokens)
+    return jnp.where(live, requests, -1), jnp.where(live, positions, -1)
 
 
 def token_slots(
@@ -33,13 +67,21 @@ def token_slots(
     >>> pa.token_slots([[5, 2]], [0, 0, 0], [3, 17, 32], page_size=16).tolist()
     [83, 33, -1]
     """
+    tokens = check_tokens(page_table, request_ids, positions)
+    return boundary.call(find_slots, checks.count("page_size", page_size), *tokens)
+
+
+def check_tokens(
+    page_table: ArrayLike, request_ids: ArrayLike, positions: ArrayLike
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Returns the arrays of `token_slots` as int32."""
     table = checks.integers("page_table", page_table)
     requests = checks.integers("request_ids", request_ids)
     places = checks.integers("positions", positions)
     checks.shape("page_table", table, ("B", "max_pages"))
     checks.shape("request_ids", requests, ("N",))
     checks.shape("positions", places, requests.shape, why="one for each of request_ids")
-    return boundary.call(find_slots, checks.count("page_size", page_size), table, requests, places)
+    return table, requests, places
 
 
 def find_slots(

@@ -64,11 +64,20 @@ class PagedKVCache:
         layout: Layout = "NHD",
         per_token_scales: bool = False,
         num_layers: int | None = None,
+        value_dim: int | None = None,
     ) -> "PagedKVCache":
         """Returns an empty cache.
 
-        `per_token_scales` gives an FP8 cache scales that `append_kv` fills in. `num_layers`
-        adds a leading layer axis. The "vectorized" layout gets the plain, 4-D value pool.
+        Args:
+          num_pages: The pages in each layer.
+          page_size: Tokens per page.
+          num_kv_heads: The number of key-value heads.
+          head_dim: The size of a head.
+          dtype: bfloat16, float16, float32 or float8_e4m3fn.
+          layout: The order of the pools' axes. "vectorized" gets the plain, 4-D value pool.
+          per_token_scales: Gives an FP8 cache scales that `append_kv` fills in.
+          num_layers: Adds a leading layer axis.
+          value_dim: The size of a value head, if it is not `head_dim`.
 
         >>> import jax.numpy as jnp, pallas_attn as pa
         >>> pa.PagedKVCache.zeros(8, 16, 2, 64, jnp.bfloat16, layout="HND").k.shape
@@ -84,8 +93,13 @@ class PagedKVCache:
             page_size=checks.count("page_size", page_size),
             num_kv_heads=checks.count("num_kv_heads", num_kv_heads),
             head_dim=checks.count("head_dim", head_dim),
-            value_dim=head_dim,
+            value_dim=checks.optional_count("value_dim", value_dim) or head_dim,
         )
+        if layout == "interleaved" and spec.value_dim != head_dim:
+            raise ValueError(
+                f'value_dim must be head_dim ({head_dim}) in the "interleaved" layout, got '
+                f"{value_dim}. Use another layout."
+            )
         if per_token_scales and spec.dtype != checks.FP8:
             raise ValueError(f"per_token_scales needs dtype float8_e4m3fn, got {spec.dtype.name}.")
         if layout == "vectorized" and head_dim % spec.vector:

@@ -93,9 +93,7 @@ def check_call(
 ) -> tuple[Options, Operands]:
     """Checks the shared keywords, and sorts a call into its static part and its arrays."""
     static_scale, traced_scale = checks.scale(scale, spec.head_dim**-0.5)
-    if sinks is not None:
-        sinks = checks.float32("sinks", sinks)
-        checks.shape("sinks", sinks, (q.shape[-2],), why="one for each query head")
+    sinks = check_sinks(sinks, q)
     options = Options(
         spec=spec,
         target=backends.current_target(),
@@ -105,6 +103,15 @@ def check_call(
         return_lse=bool(return_lse),
     )
     return options, Operands(q, cache, page_table, check_layer(spec, layer), traced_scale, sinks)
+
+
+def check_sinks(sinks: ArrayLike | None, q: jax.Array) -> jax.Array | None:
+    """Returns the sinks of `q [..., Hq, D]` as float32."""
+    if sinks is None:
+        return None
+    sinks = checks.float32("sinks", sinks)
+    checks.shape("sinks", sinks, (q.shape[-2],), why="one for each query head")
+    return sinks
 
 
 def check_groups(name: str, num_q_heads: int, spec: CacheSpec) -> None:
@@ -123,6 +130,14 @@ def check_table(page_table: ArrayLike, size: int | str, *, why: str) -> jax.Arra
     if not table.shape[1]:
         raise ValueError("page_table must have at least one column. Pad it with -1.")
     return table
+
+
+def check_packed(kv_lens: ArrayLike, cu_q_lens: ArrayLike) -> tuple[jax.Array, jax.Array]:
+    """Returns the lengths and offsets of a packed batch over a cache."""
+    lens, offsets = checks.integers("kv_lens", kv_lens), checks.integers("cu_q_lens", cu_q_lens)
+    checks.shape("kv_lens", lens, ("B",))
+    checks.shape("cu_q_lens", offsets, (len(lens) + 1,), why="one more entry than kv_lens")
+    return lens, offsets
 
 
 def operand_dtype(spec: CacheSpec, q_dtype: np.dtype) -> np.dtype:

@@ -91,11 +91,11 @@ def _static(name: str, value: Any) -> None:
         )
 
 
-def count(name: str, value: Any) -> int:
-    """Returns `value` as a static integer of at least 1."""
+def count(name: str, value: Any, *, least: int = 1) -> int:
+    """Returns `value` as a static integer of at least `least`."""
     _static(name, value)
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
-        raise ValueError(f"{name} must be an integer of at least 1, got {value!r}.")
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}.")
     return int(value)
 
 

@@ -120,3 +120,22 @@ def test_no_tokens_and_no_requests(backend):
     plan = pa.plan_decode(none, cache, num_q_heads=1)
     out, lse = pa.paged_decode(new, cache, table, plan, return_lse=True, backend=backend)
     assert (out.shape, lse.shape) == ((0, 1, 64), (0, 1))
+
+
+def test_values_may_have_their_own_size():
+    cache = pa.PagedKVCache.zeros(5, 16, 3, 192, BF16, value_dim=128)
+    assert (cache.k.shape, cache.v.shape) == ((5, 16, 3, 192), (5, 16, 3, 128))
+
+
+@pytest.mark.parametrize(
+    ("lens", "offsets", "requests", "positions"),
+    [
+        ([0, 9, 5, 40], [0, 0, 3, 3, 4], [1, 1, 1, 3, -1], [6, 7, 8, 39, -1]),
+        ([1, -INT32_MAX], [0, 2, 5], [0, 0, 1, 1, 1], [-1, 0, -3, -2, -1]),
+        ([], [0], [-1] * 5, [-1] * 5),
+        *(([9, 9], bad, [-1] * 5, [-1] * 5) for bad in ([1, 2, 3], [0, 3, 2], [0, 3, 6])),
+    ],
+)
+def test_token_positions(lens, offsets, requests, positions):
+    found = pa.token_positions(np.int32(lens), offsets, num_tokens=5)
+    assert [x.tolist() for x in found] == [requests, positions]

@@ -48,7 +48,21 @@ def sparse(q=Q, table=TABLE, indices=TABLE, request_ids=None, **options):
     return pa.sparse_decode(q, CACHE, table, indices, request_ids, **options)
 
 
+def in_shards(q=Q, axis_name="x", **options):
+    def decode(table):
+        return pa.context_parallel_decode(q, CACHE, table, LENS, axis_name=axis_name, **options)
+
+    return jax.vmap(decode, axis_name="x")(TABLE[None])
+
+
 BAD_CALLS = {
+    "axis_name must be an axis of an enclosing jax.shard_map": lambda: in_shards(axis_name="y"),
+    "stripe_pages must divide the 2 columns": lambda: in_shards(stripe_pages=3),
+    "tokens per request in q must be": lambda: in_shards(Q[:, None][:, :0]),
+    "value_dim must be head_dim": lambda: zeros(layout="interleaved", value_dim=32),
+    "num_tokens must be an integer of at least 0, got -1": lambda: pa.token_positions(
+        LENS, [0, 1, 2], num_tokens=-1
+    ),
     r"q must have shape \[R, Hq, 64\]": lambda: sparse(Q[:, None]),
     "heads in q must be a multiple of the cache's 2 KV heads, got 1": lambda: sparse(Q[:, :1]),
     r"indices must have shape \[2, S\] \(one row for each": lambda: sparse(indices=LENS),
@@ -87,7 +101,7 @@ BAD_CALLS = {
     r"sinks must have shape \[4\] .* got \[3\]": lambda: dense(sinks=np.zeros(3)),
     r"q must have shape \[N, Hq, 64\]": lambda: paged(Q[None]),
     "cache's 2 KV heads, got 1": lambda: paged(Q[:, :1]),
-    "page_table must have .*one row for each entry of kv_lens": lambda: paged(lens=LENS[:1]),
+    "page_table must have .*one row for each entry of kv_lens": lambda: paged(table=TABLE[:1]),
     r"cu_q_lens must have shape \[3\] \(one more entry": lambda: paged(offsets=[1, 2]),
     "offsets must start with 0": lambda: pa.check_offsets([1, 2], 2),
     r"offsets\[1\] is 3, but must be in \[0, 2\]": lambda: pa.check_offsets([0, 3], 2),

@@ -130,7 +130,7 @@ def test_shard_map_over_heads(path):
 
 @needs_mosaic
 def test_sharded_layers_share_one_lowering_in_place_under_x64():
-    step, *args = over_heads(*make("mosaic"), jax.devices("cpu"))
+    step, *args = over_heads(*make("mosaic"), jax.devices("cpu")[:2])
     with jax.enable_x64():
         text = lower_for_hopper(lambda state, x: step(step(state, x)[1], x), *args)
     assert text.count("@mosaic_gpu") == 1

@@ -102,7 +102,7 @@ def test_shard_map_over_heads(backend):
 @needs_mosaic
 def test_sharded_layers_share_one_lowering_under_x64():
     problem = make_prefill("paged", [(9, 2000)], heads=(4, 2))
-    prefill = over_heads(problem, "mosaic", jax.devices("cpu"))
+    prefill = over_heads(problem, "mosaic", jax.devices("cpu")[:2])
 
     def layers(arguments):
         for _ in range(4):

@@ -1,7 +1,6 @@
 """The library under JAX's transformations."""
 
 import functools
-import re
 
 import chex
 import jax
@@ -13,7 +12,7 @@ from jax import lax
 import pallas_attn as pa
 from pallas_attn.layouts import LAYOUTS
 from tests import serving
-from tests.machine import BACKENDS, compiled_backends, lower_for_hopper, needs_mosaic
+from tests.machine import BACKENDS, compiled_backends
 from tests.problems import BF16, FP8, FP32, assert_same_bits, make_problem
 
 
@@ -122,53 +121,6 @@ def test_scan_over_lengths_and_sinks(backend):
 
     for out, own in zip(lax.map(decode, (jnp.stack([lens] * 3), sinks)), sinks, strict=True):
         problem.assert_solved(np.asarray(out), None, sinks=own)
-
-
-def over_heads(backend, devices):
-    """A step with the heads sharded, which returns the cache and the output."""
-    heads, pool = jax.P(None, "tp"), jax.P(None, None, "tp")
-    cache = pa.PagedKVCache(pool, pool)
-    return jax.shard_map(
-        functools.partial(serving.step, backend=backend),
-        mesh=jax.sharding.Mesh(devices, ("tp",)),
-        in_specs=(cache, jax.P(), jax.P(), heads, heads, heads),
-        out_specs=(cache, heads),
-    )
-
-
-def step_args(problem):
-    """Arguments for a step that rewrites each request's last token with its own values."""
-    at = problem.table[np.arange(2), (problem.lens - 1) // 16], (problem.lens - 1) % 16
-    return *problem.args[1:], problem.q[:, 0], problem.keys.stored[at], problem.values.stored[at]
-
-
-@compiled_backends
-def test_shard_map_over_heads(backend):
-    problem = make_problem([600, 20], heads=(8, 2))
-    compiled = jax.jit(over_heads(backend, jax.devices()[:2])).lower(*step_args(problem)).compile()
-    assert not re.search("all-gather|all-reduce|collective-permute", compiled.as_text())
-    problem.assert_solved(np.asarray(compiled(*step_args(problem))[1])[:, None], None)
-
-
-@needs_mosaic
-def test_sharded_kernels_lower_in_place_under_x64():
-    args = jax.device_get(step_args(make_problem([600, 20], heads=(8, 2))))
-    with jax.enable_x64():
-        text = lower_for_hopper(over_heads("mosaic", jax.devices("cpu")), *args)
-    assert text.count("@mosaic_gpu") == 2
-    assert "output_operand_alias" in text
-
-
-def test_shard_map_notices_a_wrong_out_specs():
-    q, cache, table, lens = make_problem([40, 20]).args
-    decode = jax.shard_map(
-        lambda q: pa.paged_decode(q, cache, table, lens),
-        mesh=jax.sharding.Mesh(jax.devices("cpu"), ("tp",)),
-        in_specs=jax.P(None, None, "tp"),
-        out_specs=jax.P(),
-    )
-    with pytest.raises(ValueError, match="out_specs"):
-        jax.eval_shape(decode, q)
 
 
 def pool_cases():

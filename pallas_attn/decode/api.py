@@ -12,6 +12,7 @@ from pallas_attn.cache import PagedKVCache, describe
 from pallas_attn.decode import tiling, xla
 from pallas_attn.decode.plan import DecodePlan, check_plan, open_plan
 from pallas_attn.decode.schedule import Schedule, Tables
+from pallas_attn.layouts import CacheSpec
 
 
 class _Keywords(call.Keywords, total=False):
@@ -99,14 +100,8 @@ def paged_decode(
     17.5
     """
     spec = describe(cache)
-    q = checks.floats("q", q)
-    forms = ("B", "Hq", spec.head_dim), ("B", "T", "Hq", spec.head_dim)
-    checks.shape("q", q, *forms, why="the last axis is the cache's head size")
-    rows = q.shape[:-1]
-    size, q_len, num_q_heads = rows if q.ndim == 4 else (rows[0], 1, rows[1])
-    call.check_groups("The number of heads in q", num_q_heads, spec)
-    table = call.check_table(page_table, size, why="one row for each request in q")
-    q = q.reshape(size, q_len, num_q_heads, spec.head_dim)
+    q, rows, table = check_queries(spec, q, page_table)
+    size, q_len, num_q_heads, _ = q.shape
     options, operands = call.check_call(
         spec,
         q,
@@ -156,6 +151,18 @@ def paged_decode(
         out, lse = boundary.call(kernel, (options, schedule), operands, tables)
     out = out.reshape(*rows, spec.value_dim)
     return (out, lse.reshape(rows)) if return_lse else out
+
+
+def check_queries(
+    spec: CacheSpec, q: ArrayLike, page_table: ArrayLike
+) -> tuple[jax.Array, tuple[int, ...], jax.Array]:
+    """Returns q as `[B, T, Hq, D]`, the leading shape that it came in, and its page table."""
+    q = checks.floats("q", q)
+    forms = ("B", "Hq", spec.head_dim), ("B", "T", "Hq", spec.head_dim)
+    checks.shape("q", q, *forms, why="the last axis is the cache's head size")
+    call.check_groups("The number of heads in q", q.shape[-2], spec)
+    table = call.check_table(page_table, len(q), why="one row for each request in q")
+    return q if q.ndim == 4 else q.reshape(len(q), 1, *q.shape[1:]), q.shape[:-1], table
 
 
 def _unfit(options: call.Options, operands: call.Operands) -> backends.Unfit:

@@ -201,11 +201,8 @@ def paged_prefill(
     q = checks.floats("q", q)
     checks.shape("q", q, ("N", "Hq", spec.head_dim), why="the last axis is the cache's head size")
     call.check_groups("The number of heads in q", q.shape[1], spec)
-    lens = checks.integers("kv_lens", kv_lens)
-    checks.shape("kv_lens", lens, ("B",))
+    lens, offsets = call.check_packed(kv_lens, cu_q_lens)
     table = call.check_table(page_table, len(lens), why="one row for each entry of kv_lens")
-    offsets = checks.integers("cu_q_lens", cu_q_lens)
-    checks.shape("cu_q_lens", offsets, (len(lens) + 1,), why="one more entry than kv_lens")
     options, operands = call.check_call(
         spec,
         q,
