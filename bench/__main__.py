@@ -3,13 +3,9 @@
 import argparse
 import concurrent.futures
 import dataclasses
-import datetime
 import functools
-import importlib.metadata
 import json
 import pathlib
-import platform
-import re
 from collections.abc import Container, Sequence
 from typing import Any
 
@@ -22,8 +18,7 @@ try:
 except ImportError as error:
     raise SystemExit(f'{error}. Run pip install ".[bench]".') from None
 
-import pallas_attn as pa
-from bench import decode, kda, prefill, sparse, timing
+from bench import decode, kda, machine, prefill, sparse, timing
 from bench.case import Case, Contender
 
 _UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0}
@@ -127,18 +122,6 @@ def run_case(case: Case, programs: Programs, on_gpu: bool) -> dict[str, Any]:
     }
 
 
-def versions() -> dict[str, str]:
-    """Returns the versions of everything that affects the times."""
-    found = {"pallas_attn": pa.__version__, "python": platform.python_version()}
-    for package in importlib.metadata.distributions():
-        if re.fullmatch(
-            r"jax|jaxlib|jax.triton|fla.core|triton|nvidia.(cudnn|cuda.runtime)(.cu\d+)?",
-            package.name,
-        ):
-            found[package.name] = package.version
-    return dict(sorted(found.items()))
-
-
 def main(argv: Sequence[str] | None = None) -> None:
     """Runs the command line."""
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
@@ -167,7 +150,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if not args.out.is_file():
             parser.error(f"--update needs an earlier run, and {args.out} does not exist.")
         earlier = json.loads(args.out.read_text())
-        now = {"device": device.device_kind, **versions()}
+        now = {"device": device.device_kind, **machine.versions()}
         for name, then in {"device": earlier["device"], **earlier["versions"]}.items():
             if now.get(name, then) != then:
                 parser.error(f"--update cannot mix {name} {now[name]} with {then}. Run every case.")
@@ -178,14 +161,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         programs = list(tqdm(compiling, desc="Compiling", total=len(cases)))
     timed = tqdm(zip(cases, programs, strict=True), desc="Timing", total=len(cases))
     rows = [*earlier["rows"], *(run_case(case, compiled, on_gpu) for case, compiled in timed)]
-    results = {
-        "device": device.device_kind,
-        "date": datetime.date.today().isoformat(),
+    results = machine.describe() | {
         "clock": "CUPTI kernel time" if on_gpu else "wall clock",
-        "versions": dict(sorted((earlier["versions"] | versions()).items())),
+        "versions": dict(sorted((earlier["versions"] | machine.versions()).items())),
         "rows": list({report.key(row): row for row in rows}.values()),
     }
-    args.out.write_text(json.dumps(results, indent=1) + "\n")
+    report.save(results, args.out)
     print(f"\n{report.render(results)}\nWrote {args.out}")
 
 

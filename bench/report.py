@@ -35,6 +35,29 @@ def key(row: dict[str, Any]) -> tuple[str, str, int | None]:
     return row["workload"], row["case"], row["page_size"]
 
 
+def save(results: dict[str, Any], path: pathlib.Path) -> None:
+    """Writes a run as JSON."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(results, indent=1) + "\n")
+
+
+def render_model(results: dict[str, Any]) -> str:
+    """Returns the table of whole decode steps."""
+    cells = []
+    for row in results["rows"]:
+        times, sizes = row["ms"], row["bytes"]
+        best_xla = min(ms for name, ms in times.items() if name != "ours")
+        cells.append(
+            {"batch": row["batch"], "layers": row["layers"]}
+            | {name: f"{ms:.1f}" for name, ms in times.items()}
+            | {"speed-up": f"{best_xla / times['ours']:.1f}x"}
+            | {f"{name} MiB": f"{size / 2**20:.0f}" for name, size in sizes.items()}
+        )
+    table = tabulate(cells, headers="keys", tablefmt="github", disable_numparse=True)
+    heading = f"{results['device']}, {results['date']}, JAX {results['versions']['jax']}."
+    return f"{heading} Milliseconds by the wall clock.\n\n{table}\n"
+
+
 def render(results: dict[str, Any]) -> str:
     """Returns a table for each workload."""
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())

@@ -94,10 +94,10 @@ def _error(got: jax.Array, want: jax.Array) -> jax.Array:
     return (jnp.linalg.norm(difference, axis=1) / jnp.linalg.norm(want, axis=1)).max()
 
 
-def fault(results: Iterable[Any], want: Any) -> str | None:
+def fault(results: Iterable[Any], want: Any, tolerance: float = _TOLERANCE) -> str | None:
     """Says what is wrong with the timed results, if anything. Each is a pytree like `want`."""
     for result in results:
         errors = jax.tree.leaves(jax.tree.map(_error, result, want))
-        if not (error := float(np.max(errors))) <= _TOLERANCE:
-            return f"gave a wrong result: relative error {error:.3g} > {_TOLERANCE}"
+        if not (error := float(np.max(errors))) <= tolerance:
+            return f"gave a wrong result: relative error {error:.3g} > {tolerance}"
     return None

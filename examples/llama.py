@@ -4,16 +4,20 @@ import dataclasses
 import json
 import pathlib
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 import pallas_attn as pa
+from examples import layers
+from examples.layers import Shapes, Weights, linear, rms_norm
 
-Weights = dict[str, Any]
+Attend = Callable[[jax.Array, pa.PagedKVCache, jax.Array | int], jax.Array]  # q, cache, layer.
+
+_LLAMA3 = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,70 +32,102 @@ class Config:
     num_key_value_heads: int = 3
     rms_norm_eps: float = 1e-5
     rope_theta: float = 100000.0
-    eos_token_id: int = 2
+    eos_token_id: int | tuple[int, ...] = 2
+    head_dim: int = 0  # By default, the heads divide hidden_size among them.
+    tie_word_embeddings: bool = True
+    llama3_rope: tuple[float, ...] | None = None  # The fields of _LLAMA3.
+
+    def __post_init__(self) -> None:
+        if not self.head_dim:
+            object.__setattr__(self, "head_dim", self.hidden_size // self.num_attention_heads)
 
     @property
-    def head_dim(self) -> int:
-        """The size of a head."""
-        return self.hidden_size // self.num_attention_heads
+    def outer_shapes(self) -> Shapes:
+        """The shape of each weight outside the layers."""
+        table = (self.vocab_size, self.hidden_size)
+        head = {} if self.tie_word_embeddings else {"lm_head": table}
+        return {"embed": table, "norm": (self.hidden_size,), **head}
 
     @property
-    def layer_shapes(self) -> dict[str, tuple[int, ...]]:
+    def layer_shapes(self) -> Shapes:
         """The shape of each weight in a layer, by its name in the checkpoint."""
-        width, inner = self.hidden_size, self.intermediate_size
-        kv_width = self.num_key_value_heads * self.head_dim
+        width = self.hidden_size
+        q, kv = (n * self.head_dim for n in (self.num_attention_heads, self.num_key_value_heads))
         return {
             "input_layernorm": (width,),
-            "self_attn.q_proj": (width, width),
-            "self_attn.k_proj": (kv_width, width),
-            "self_attn.v_proj": (kv_width, width),
-            "self_attn.o_proj": (width, width),
-            "post_attention_layernorm": (width,),
-            "mlp.gate_proj": (inner, width),
-            "mlp.up_proj": (inner, width),
-            "mlp.down_proj": (width, inner),
+            "self_attn.q_proj": (q, width),
+            "self_attn.k_proj": (kv, width),
+            "self_attn.v_proj": (kv, width),
+            "self_attn.o_proj": (width, q),
+            **layers.mlp_shapes(width, self.intermediate_size),
         }
 
 
-def load(folder: pathlib.Path) -> tuple[Config, Weights]:
-    """Reads a checkpoint like SmolLM2's: tied embeddings, plain rotary positions, no biases."""
-    from safetensors.flax import load_file
-
+def read_config(folder: pathlib.Path) -> Config:
+    """Reads config.json, and refuses a model that this file would compute wrongly."""
     fields = json.loads((folder / "config.json").read_text())
-    needed = {"model_type": "llama", "tie_word_embeddings": True, "rope_scaling": None}
-    for name, value in needed.items():
-        if fields.get(name) != value:
-            raise SystemExit(f"This example needs {name} = {value}, got {fields.get(name)}.")
-    config = Config(**{field.name: fields[field.name] for field in dataclasses.fields(Config)})
-    tensors = load_file(folder / "model.safetensors")
-
-    def stacked(name: str) -> jax.Array:
-        layers = range(config.num_hidden_layers)
-        return jnp.stack([tensors[f"model.layers.{i}.{name}.weight"] for i in layers])
-
-    weights = {
-        "embed": tensors["model.embed_tokens.weight"],
-        "norm": tensors["model.norm.weight"],
-        "layers": {name: stacked(name) for name in config.layer_shapes},
+    rope = fields.get("rope_parameters") or fields.get("rope_scaling") or {}
+    fields |= rope | {"rope_type": rope.get("rope_type", rope.get("type", "default"))}
+    served = {
+        "model_type": ["llama"],
+        "hidden_act": ["silu"],
+        "rope_type": ["default", "llama3"],
+        **dict.fromkeys(["attention_bias", "mlp_bias", "quantization_config"], (False,)),
     }
-    return config, jax.tree.map(lambda x: x.astype(jnp.bfloat16), weights)
+    for name, values in served.items():
+        if (fields.get(name) or values[0]) not in values:
+            wanted = " or ".join(map(str, values))
+            raise SystemExit(f"This example needs {name} = {wanted}, got {fields[name]}.")
+    defaults = {"num_key_value_heads": fields["num_attention_heads"], "rope_theta": 10000.0}
+    fields = defaults | {"tie_word_embeddings": False} | fields
+    if fields["rope_type"] == "llama3":
+        fields["llama3_rope"] = tuple(fields[name] for name in _LLAMA3)
+    if isinstance(fields.get("eos_token_id"), list):
+        fields["eos_token_id"] = tuple(fields["eos_token_id"])
+    return Config(
+        **{f.name: fields[f.name] for f in dataclasses.fields(Config) if f.name in fields}
+    )
 
 
-def random_weights(config: Config) -> Weights:
+def load(folder: pathlib.Path, dtype: DTypeLike = jnp.bfloat16) -> tuple[Config, Weights]:
+    """Reads a checkpoint in Hugging Face's format, and stacks its layers."""
+    from safetensors.numpy import load_file
+
+    config = read_config(folder)
+    tensors: dict[str, np.ndarray] = {}
+    for file in sorted(folder.glob("model*.safetensors")):
+        tensors |= load_file(file)
+
+    def read(name: str) -> np.ndarray:
+        if f"{name}.weight" not in tensors:
+            raise SystemExit(f"No model*.safetensors in {folder} has {name}.weight.")
+        return tensors.pop(f"{name}.weight").astype(dtype, copy=False)
+
+    def stacked(name: str) -> np.ndarray:
+        return np.stack([read(f"model.layers.{i}.{name}") for i in range(config.num_hidden_layers)])
+
+    names = {"embed": "model.embed_tokens", "norm": "model.norm", "lm_head": "lm_head"}
+    weights: Weights = {name: read(names[name]) for name in config.outer_shapes}
+    weights["layers"] = {name: stacked(name) for name in config.layer_shapes}
+    return config, jax.device_put(weights)
+
+
+def random_weights(config: Config, dtype: DTypeLike = jnp.bfloat16) -> Weights:
     """Returns weights that need no download, and write nonsense."""
-    rng = np.random.default_rng(0)
+    rng = np.random.RandomState(0)
+    stacked = layers.draw(rng, config.layer_shapes, dtype, config.num_hidden_layers)
+    return layers.draw(rng, config.outer_shapes, dtype) | {"layers": stacked}
 
-    def draw(shape: tuple[int, ...], *stack: int) -> jax.Array:
-        if len(shape) == 1:
-            return jnp.ones((*stack, *shape), jnp.bfloat16)
-        values = rng.standard_normal((*stack, *shape), np.float32) * shape[1] ** -0.5
-        return jnp.asarray(values, jnp.bfloat16)
 
-    return {
-        "embed": draw((config.vocab_size, config.hidden_size)),
-        "norm": draw((config.hidden_size,)),
-        "layers": {n: draw(s, config.num_hidden_layers) for n, s in config.layer_shapes.items()},
-    }
+def empty_cache(
+    config: Config, num_pages: int, page_size: int, dtype: DTypeLike
+) -> pa.PagedKVCache:
+    """Returns one cache for all layers. An FP8 one needs no calibration."""
+    shape = num_pages, page_size, config.num_key_value_heads, config.head_dim
+    fp8 = jnp.dtype(dtype) == jnp.float8_e4m3fn
+    return pa.PagedKVCache.zeros(
+        *shape, dtype, per_token_scales=fp8, num_layers=config.num_hidden_layers
+    )
 
 
 def prefill(
@@ -101,18 +137,21 @@ def prefill(
     page_table: jax.Array,
     tokens: jax.Array,
     cu_lens: jax.Array,
+    kv_lens: jax.Array | None = None,
 ) -> tuple[jax.Array, pa.PagedKVCache]:
-    """Feeds whole prompts, packed one after another. Returns their next logits and the cache."""
-    index = jnp.arange(len(tokens))
-    requests = jnp.searchsorted(cu_lens[1:], index, side="right")
-    positions = index - cu_lens[requests]
+    """Feeds each request its next tokens, packed. Returns the next logits and the cache.
+
+    `kv_lens` count those tokens. By default they are whole prompts.
+    """
+    kv_lens = jnp.diff(cu_lens) if kv_lens is None else kv_lens
+    requests, positions = pa.token_positions(kv_lens, cu_lens, num_tokens=len(tokens))
     slots = pa.token_slots(page_table, requests, positions, page_size=cache.page_size)
 
-    def attend(q: jax.Array, cache: pa.PagedKVCache, layer: jax.Array) -> jax.Array:
-        return pa.paged_prefill(q, cache, page_table, jnp.diff(cu_lens), cu_lens, layer=layer)
+    def attend(q: jax.Array, cache: pa.PagedKVCache, layer: jax.Array | int) -> jax.Array:
+        return pa.paged_prefill(q, cache, page_table, kv_lens, cu_lens, layer=layer)
 
     x, cache = _forward(config, weights, cache, tokens, positions, slots, attend)
-    return _linear(x[cu_lens[1:] - 1], weights["embed"]), cache
+    return _logits(config, weights, x[cu_lens[1:] - 1]), cache
 
 
 def step(
@@ -122,20 +161,22 @@ def step(
     page_table: jax.Array,
     tokens: jax.Array,
     kv_lens: jax.Array,
+    attend: Attend | None = None,
 ) -> tuple[jax.Array, pa.PagedKVCache]:
     """Feeds each request one token, its `kv_lens`-th. Returns the next logits and the cache.
 
-    A request of length 0 is idle: it writes nothing and reads nothing.
+    A request of length 0 is idle: it writes nothing and reads nothing. `attend` replaces the
+    attention, for comparisons.
     """
     requests, positions = jnp.arange(len(tokens)), kv_lens - 1
     slots = pa.token_slots(page_table, requests, positions, page_size=cache.page_size)
     plan = pa.plan_decode(kv_lens, cache, num_q_heads=config.num_attention_heads)
 
-    def attend(q: jax.Array, cache: pa.PagedKVCache, layer: jax.Array) -> jax.Array:
+    def decode(q: jax.Array, cache: pa.PagedKVCache, layer: jax.Array | int) -> jax.Array:
         return pa.paged_decode(q, cache, page_table, plan, layer=layer)
 
-    x, cache = _forward(config, weights, cache, tokens, positions, slots, attend)
-    return _linear(x, weights["embed"]), cache
+    x, cache = _forward(config, weights, cache, tokens, positions, slots, attend or decode)
+    return _logits(config, weights, x), cache
 
 
 def _forward(
@@ -145,44 +186,50 @@ def _forward(
     tokens: jax.Array,
     positions: jax.Array,
     slots: jax.Array,
-    attend: Callable[[jax.Array, pa.PagedKVCache, jax.Array], jax.Array],
+    attend: Attend,
 ) -> tuple[jax.Array, pa.PagedKVCache]:
-    """Runs tokens through every layer, and leaves their keys and values in `slots`."""
+    """Runs tokens through every layer, and leaves their keys and values in `slots`.
 
-    def norm(x: jax.Array, gain: jax.Array) -> jax.Array:
-        return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + config.rms_norm_eps) * gain
+    Stacked layers go through `lax.scan`, and a list of them is unrolled. Either way the whole cache
+    is handed from layer to layer and indexed by `layer=`, so it is never copied.
+    """
+    angles = positions[:, None, None] * _frequencies(config)
 
     def layer(
-        carry: tuple[jax.Array, pa.PagedKVCache], scanned: tuple[jax.Array, Weights]
+        carry: tuple[jax.Array, pa.PagedKVCache], numbered: tuple[jax.Array | int, Weights]
     ) -> tuple[tuple[jax.Array, pa.PagedKVCache], None]:
-        (x, cache), (index, w) = carry, scanned
-        h = norm(x, w["input_layernorm"])
+        (x, cache), (index, w) = carry, numbered
+        h = rms_norm(x, w["input_layernorm"], config.rms_norm_eps)
         heads = (len(x), -1, config.head_dim)
-        q, k, v = (_linear(h, w[f"self_attn.{name}_proj"]).reshape(heads) for name in "qkv")
-        q, k = (_rotate(y, positions, config.rope_theta) for y in (q, k))
+        q, k, v = (linear(h, w[f"self_attn.{name}_proj"]).reshape(heads) for name in "qkv")
 
-        cache = pa.append_kv(cache, k, v, slots, layer=index)
-        attended = attend(q.astype(jnp.bfloat16), cache, index)
+        cache = pa.append_kv(cache, _rotate(k, angles), v, slots, layer=index)
+        attended = attend(_rotate(q, angles).astype(weights["embed"].dtype), cache, index)
 
-        x += _linear(attended.reshape(x.shape), w["self_attn.o_proj"])
-        h = norm(x, w["post_attention_layernorm"])
-        gated = jax.nn.silu(_linear(h, w["mlp.gate_proj"])) * _linear(h, w["mlp.up_proj"])
-        return (x + _linear(gated, w["mlp.down_proj"]), cache), None
+        x += linear(attended.reshape(len(x), -1), w["self_attn.o_proj"])
+        return (x + layers.mlp(x, w, config.rms_norm_eps), cache), None
 
-    x = weights["embed"][tokens].astype(jnp.float32)
-    layers = (jnp.arange(config.num_hidden_layers), weights["layers"])
-    (x, cache), _ = lax.scan(layer, (x, cache), layers)
-    return norm(x, weights["norm"]), cache
-
-
-def _linear(x: jax.Array, weight: jax.Array) -> jax.Array:
-    return jnp.einsum(
-        "bi,oi->bo", x.astype(weight.dtype), weight, preferred_element_type=jnp.float32
-    )
+    carry = weights["embed"][tokens].astype(jnp.float32), cache
+    if not isinstance(weights["layers"], list):
+        return lax.scan(layer, carry, (jnp.arange(config.num_hidden_layers), weights["layers"]))[0]
+    for numbered in enumerate(weights["layers"]):
+        carry, _ = layer(carry, numbered)
+    return carry
 
 
-def _rotate(x: jax.Array, positions: jax.Array, theta: float) -> jax.Array:
-    half = x.shape[-1] // 2
-    angles = positions[:, None, None] * theta ** (-jnp.arange(half) / half)
-    cos, sin, a, b = jnp.cos(angles), jnp.sin(angles), x[..., :half], x[..., half:]
+def _logits(config: Config, weights: Weights, x: jax.Array) -> jax.Array:
+    head = weights["embed" if config.tie_word_embeddings else "lm_head"]
+    return linear(rms_norm(x, weights["norm"], config.rms_norm_eps), head)
+
+
+def _frequencies(config: Config) -> np.ndarray:
+    frequencies = config.rope_theta ** -np.linspace(0, 1, config.head_dim // 2, endpoint=False)
+    if config.llama3_rope:  # It slows the channels that turn only a few times in the context.
+        factor, low, high, context = config.llama3_rope
+        frequencies *= np.interp(frequencies * context / (2 * np.pi), [low, high], [1 / factor, 1])
+    return frequencies.astype(np.float32)
+
+
+def _rotate(x: jax.Array, angles: jax.Array) -> jax.Array:
+    cos, sin, (a, b) = jnp.cos(angles), jnp.sin(angles), jnp.split(x, 2, axis=-1)
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)

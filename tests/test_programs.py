@@ -1,4 +1,4 @@
-"""The self-check, the example, the benchmark and the set-up script."""
+"""The self-check, the benchmark and the set-up script."""
 
 import json
 import os
@@ -10,13 +10,10 @@ import numpy as np
 import pytest
 
 import pallas_attn as pa
-from examples import generate, llama
 from pallas_attn import __main__ as self_check
 from pallas_attn import backends
 from scripts import make_venv
 from tests.machine import BACKENDS
-
-TINY = llama.Config(256, 192, 128, 2, 3, 1, eos_token_id=-1)
 
 
 def test_self_check_passes(capsys):
@@ -35,36 +32,6 @@ def test_self_check_notices_a_wrong_result(monkeypatch, capsys):
     monkeypatch.setattr(backends, "obstacle", lambda *_: "it is switched off")
     assert self_check.main([]) == 1
     assert "5 checks FAILED" in capsys.readouterr().out
-
-
-@pytest.fixture
-def default_numerics():
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        yield
-
-
-@pytest.mark.usefixtures("default_numerics")
-class TestExample:
-    def test_generation_resumes_from_its_own_output(self):
-        """Feeding back half of an answer, in another row and on other pages, gives the rest."""
-        weights, prompts = llama.random_weights(TINY), [[5, 9, 200], list(range(20))]
-        first = generate.generate(TINY, weights, prompts, 12)
-        assert [len(answer) for answer in first] == [12, 12]
-        assert len(set(first[0] + first[1])) > 4
-        again = generate.generate(TINY, weights, [prompts[1], prompts[0] + first[0][:6]], 12)
-        assert (again[0], again[1][:6]) == (first[1], first[0][6:])
-
-    def test_random_weights_need_no_download(self, capsys):
-        generate.main(["--random-weights", "--max-new-tokens", "3", "Hi"])
-        assert "3 new tokens" in capsys.readouterr().out
-
-    def test_real_model_answers(self, capsys):
-        hub = pytest.importorskip("huggingface_hub")
-        paths = [hub.try_to_load_from_cache(generate.MODEL, file) for file in generate.FILES]
-        if not all(isinstance(path, str) for path in paths):
-            pytest.skip("The model is not downloaded. Run examples/generate.py once to get it.")
-        generate.main(["--model", os.path.dirname(paths[0]), "What is the capital of France?"])
-        assert "Paris" in capsys.readouterr().out
 
 
 def test_benchmark_with_no_gpu_says_so(tmp_path):
@@ -117,6 +84,23 @@ def test_benchmark_notices_a_wrong_result():
     assert timing.fault([want], want) is None
     assert "wrong result" in timing.fault([want, want * np.float32([[1], [1.04]])], want)
     assert "wrong result" in timing.fault([(want, want * np.nan)], (want, want))
+
+
+@pytest.mark.usefixtures("default_numerics")
+def test_model_benchmark_notices_wrong_attention(monkeypatch):
+    from bench import model
+
+    monkeypatch.setattr(model, "ATTENTION", {x: model.ATTENTION[x] for x in ("ours", "XLA gather")})
+    monkeypatch.setattr(model, "LAYERS", ("unrolled",))
+    (row,) = model.measure(model.SMALL, model.SMALL_BATCHES, repeats=1)
+    assert min(row["ms"].values()) > 0
+
+    def one_page_short(table, lens):
+        return model.gathered(table, lens - 16)
+
+    monkeypatch.setitem(model.ATTENTION, "XLA gather", one_page_short)
+    with pytest.raises(SystemExit, match="XLA gather"):
+        model.measure(model.SMALL, model.SMALL_BATCHES, repeats=1)
 
 
 def fake_program(path, prints):

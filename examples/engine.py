@@ -1,0 +1,181 @@
+"""Continuous batching: requests join and leave a batch whose shapes never change.
+
+A step feeds each running request its next token, and fills the rest of `max_tokens` with a chunk
+of prompt. So there are two programs, compiled once: `paged_prefill` for steps with a prompt in
+them, and `paged_decode` for the others.
+"""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import pallas_attn as pa
+from examples import llama, pages
+from examples.layers import Weights
+
+
+@dataclasses.dataclass(eq=False)
+class Request:
+    """A prompt, and its answer as far as it has come."""
+
+    prompt: list[int]
+    max_new_tokens: int
+    forced: Sequence[int] = ()  # The answer starts with these, to score them. The rest is greedy.
+    answer: list[int] = dataclasses.field(default_factory=list)
+    logprobs: list[float] = dataclasses.field(default_factory=list)
+    done: bool = False
+
+
+@dataclasses.dataclass(eq=False)
+class _Running:
+    request: Request
+    keys: list[bytes]  # Of its prompt's full pages.
+    pages: list[int]
+    length: int  # Its tokens that are in the cache, or will be after this step.
+
+    def next_tokens(self, room: int) -> list[int]:
+        prompt = self.request.prompt
+        return prompt[self.length : self.length + room] or self.request.answer[-1:]
+
+
+class Engine:
+    """Serves requests in order of arrival. One that finds no row or too few pages waits.
+
+    Attributes:
+      stats: Counts of steps, of tokens fed, shared and written, and of steps short of pages.
+    """
+
+    def __init__(
+        self,
+        config: llama.Config,
+        weights: Weights,
+        cache: pa.PagedKVCache,
+        *,
+        max_requests: int,
+        max_tokens: int,
+    ) -> None:
+        self.config, self.weights, self.cache = config, weights, cache
+        self.max_requests, self.max_tokens = max_requests, max_tokens
+        self.num_pages, self.page_size = cache.num_pages, cache.page_size
+        self.allocator = pages.Allocator(self.num_pages)
+        self.stats: collections.Counter[str] = collections.Counter()
+        self._waiting: collections.deque[tuple[Request, list[bytes]]] = collections.deque()
+        self._running: list[_Running] = []
+        for decoding in (False, True):  # The warm-up. An empty batch writes nothing.
+            self._run([], decoding=decoding)
+
+    @property
+    def busy(self) -> bool:
+        """Whether any request is running or waiting."""
+        return bool(self._running or self._waiting)
+
+    def submit(self, request: Request) -> None:
+        """Queues a request, at any time between steps."""
+        if not request.prompt or request.max_new_tokens < 1:
+            raise ValueError("A request needs a prompt, and max_new_tokens of at least 1.")
+        if not all(0 <= x < self.config.vocab_size for x in (*request.prompt, *request.forced)):
+            raise ValueError(f"A request's tokens must be in [0, {self.config.vocab_size}).")
+        if (needed := self._pages_needed(request)) > self.num_pages:
+            raise ValueError(
+                f"A request needs {needed} pages, and the cache has {self.num_pages}. "
+                "Add pages, or shorten its prompt or max_new_tokens."
+            )
+        self._waiting.append((request, pages.prefix_keys(request.prompt, self.page_size)))
+
+    def step(self) -> None:
+        """Runs the model once. Each request that has fed its whole prompt gets one more token."""
+        chunks = self._schedule()
+        chosen = self._run(chunks, decoding=all(len(chunk) == 1 for chunk in chunks))
+        self.stats.update(steps=1, fed=sum(map(len, chunks)))
+        for running, token, logprob in zip(list(self._running), *chosen, strict=False):
+            request = running.request
+            if running.length < len(request.prompt):
+                continue
+            request.answer.append(token)
+            request.logprobs.append(logprob)
+            self.stats["written"] += 1
+            count = len(request.answer)
+            ended = count > len(request.forced) and token in np.ravel(self.config.eos_token_id)
+            if ended or count == request.max_new_tokens:
+                request.done = True
+                self._running.remove(running)
+                self.allocator.release(running.pages)
+
+    def _schedule(self) -> list[list[int]]:
+        """Returns each running request's tokens for this step.
+
+        A request joins only while there is room, so only the last can be in mid-prompt. Hence
+        a prompt never holds up an answer.
+        """
+        chunks: list[list[int]] = []
+        room = self.max_tokens
+        while room and (len(chunks) < len(self._running) or self._admit()):
+            running = self._running[len(chunks)]
+            chunks.append(running.next_tokens(room))
+            room -= len(chunks[-1])
+            start, running.length = running.length, running.length + len(chunks[-1])
+            # Each layer appends before it attends, so even this step can share these pages.
+            filled = slice(start // self.page_size, running.length // self.page_size)
+            for key, page in zip(running.keys[filled], running.pages[filled], strict=False):
+                self.allocator.offer(key, page)
+        return chunks
+
+    def _admit(self) -> bool:
+        """Starts the next request if it can have all its pages now, so that none ever stalls."""
+        if not self._waiting or len(self._running) == self.max_requests:
+            return False
+        request, keys = self._waiting[0]
+        # The prompt's last token is always fed, for its logits.
+        shared = self.allocator.find(keys[: (len(request.prompt) - 1) // self.page_size])
+        if (taken := self.allocator.take(shared, self._pages_needed(request))) is None:
+            self.stats["short of pages"] += 1
+            return False
+        self._running.append(
+            _Running(*self._waiting.popleft(), taken, len(shared) * self.page_size)
+        )
+        self.stats["shared"] += self._running[-1].length
+        return True
+
+    def _pages_needed(self, request: Request) -> int:
+        return -(-(len(request.prompt) + request.max_new_tokens - 1) // self.page_size)
+
+    def _run(self, chunks: list[list[int]], *, decoding: bool) -> list[list[Any]]:
+        """Pads the batch to its fixed shapes. Returns each row's next token, and its logprob."""
+        table = np.full((self.max_requests, self.num_pages), -1, np.int32)
+        q_lens, kv_lens, forced = np.zeros((3, self.max_requests), np.int32)
+        for row, (running, chunk) in enumerate(zip(self._running, chunks, strict=True)):
+            request = running.request
+            table[row, : len(running.pages)] = running.pages
+            q_lens[row], kv_lens[row] = len(chunk), running.length
+            forced[row] = next(iter(request.forced[len(request.answer) :]), -1)
+        tokens = np.zeros(self.max_requests if decoding else self.max_tokens, np.int32)
+        tokens[: q_lens.sum()] = [token for chunk in chunks for token in chunk]
+        batch = table, tokens, None if decoding else q_lens, kv_lens, forced
+        self.cache, *chosen = _advance(self.config, self.weights, self.cache, *batch)
+        return [x.tolist() for x in chosen]
+
+
+@functools.partial(jax.jit, static_argnames="config", donate_argnames="cache")
+def _advance(
+    config: llama.Config,
+    weights: Weights,
+    cache: pa.PagedKVCache,
+    table: jax.Array,
+    tokens: jax.Array,
+    q_lens: jax.Array | None,
+    kv_lens: jax.Array,
+    forced: jax.Array,
+) -> tuple[pa.PagedKVCache, jax.Array, jax.Array]:
+    if q_lens is None:
+        logits, cache = llama.step(config, weights, cache, table, tokens, kv_lens)
+    else:
+        offsets = jnp.cumulative_sum(q_lens, include_initial=True)
+        logits, cache = llama.prefill(config, weights, cache, table, tokens, offsets, kv_lens)
+    chosen = jnp.where(forced < 0, logits.argmax(axis=1), forced)
+    return cache, chosen, jax.nn.log_softmax(logits)[jnp.arange(len(chosen)), chosen]
