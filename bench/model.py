@@ -97,7 +97,7 @@ class _Run:
 
 
 def measure(config: llama.Config, batches: dict[str, list[int]], repeats: int) -> list[Any]:
-    """Returns a row for each batch and way through the layers. All share one donated cache."""
+    """Returns a row for each batch and way through the layers."""
     pages = {name: -(-np.array(lens) // _PAGE_SIZE) for name, lens in batches.items()}
     make_cache = functools.partial(_cache, config, max(int(x.sum()) for x in pages.values()))
     inputs = {
@@ -120,13 +120,12 @@ def measure(config: llama.Config, batches: dict[str, list[int]], repeats: int) -
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         programs |= zip(lowered, pool.map(lambda x: x.compile(), lowered.values()), strict=True)
 
-    cache, rows = make_cache(), []
+    rows = []
     wanted: dict[str, jax.Array] = {}
-    cache_bytes = sum(pool.nbytes for pool in jax.tree.leaves(cache))
     for layers in LAYERS:
         weights = _weights(config, layers)
         for batch in batches:
-            times = {}
+            cache, times = make_cache(), {}  # Anew, since a step overwrites the other batch's keys.
             for attention in ATTENTION:
                 program, seconds = programs[_Run(batch, layers, attention)], []
                 for _ in range(repeats + 1):
@@ -137,9 +136,10 @@ def measure(config: llama.Config, batches: dict[str, list[int]], repeats: int) -
                     raise SystemExit(f"On {batch}, {layers}, {attention} {fault}.")
                 times[attention] = round(1e3 * statistics.median(seconds[1:]), 2)
             memory = programs[_Run(batch, layers, "ours")].memory_analysis()
-            sizes = {"cache": cache_bytes, "reused": memory.alias_size_in_bytes}
+            sizes = {"cache": cache.k.nbytes * 2, "reused": memory.alias_size_in_bytes}
             sizes["temporary"] = memory.temp_size_in_bytes
             rows.append({"batch": batch, "layers": layers, "ms": times, "bytes": sizes})
+            del cache
         del weights
     return rows
 

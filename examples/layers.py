@@ -47,6 +47,6 @@ def draw(rng: np.random.RandomState, shapes: Shapes, dtype: DTypeLike, *stack: i
     def one(shape: tuple[int, ...]) -> jax.Array:
         values = rng.uniform(-1, 1, (*stack, *shape))
         values = 1 + values / 2 if len(shape) == 1 else values * (3 / shape[-1]) ** 0.5
-        return jnp.asarray(values.astype(jnp.bfloat16).astype(dtype))
+        return jnp.asarray(values.astype(np.float32).astype(jnp.bfloat16).astype(dtype))
 
     return {name: one(shape) for name, shape in shapes.items()}
