@@ -9,6 +9,8 @@ import types
 from unittest import mock
 
 import jax
+import numpy as np
+from jax._src import callback as jax_callback
 from jax._src import core
 from jax._src.pallas.mosaic_gpu import core as gpu_core
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks as callbacks
@@ -36,8 +38,19 @@ def watching_for_races():
     with (
         mock.patch.object(callbacks, "GPURaceDetectionState", new_state),
         mock.patch.object(jaxpr_interpret.JaxprInterpreter, "interpret", _interpret),
+        mock.patch.object(jax_callback, "io_callback_impl", _call_on_numpy),
+        mock.patch.object(shared_memory, "_to_int", _to_int),
     ):
         yield found
+
+
+def _call_on_numpy(*args, callback, **_):
+    """JAX first makes each argument a device array, which takes half of the interpreter's time."""
+    return jax.tree.map(np.asarray, callback(*map(np.array, args)))
+
+
+def _to_int(x):
+    return x if isinstance(x, jax.core.Tracer) else int(x)
 
 
 def _interpret(interpreter, jaxpr, token, *args):
