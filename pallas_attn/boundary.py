@@ -8,6 +8,7 @@ The door also gives every operation the same `vmap` and `grad` behaviour.
 
 import contextlib
 import functools
+import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NoReturn, TypeVar
 
@@ -37,6 +38,7 @@ def _default_numerics() -> Iterator[None]:
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _call(function: Callable[..., Any], options: Hashable, *operands: Any) -> Any:
     leaves, tree = jax.tree.flatten(operands)
+    _warn_of_gathering(leaves)
 
     @jax.jit
     def pallas_attn(*leaves: jax.Array) -> Any:
@@ -54,6 +56,18 @@ def _call(function: Callable[..., Any], options: Hashable, *operands: Any) -> An
 def call(function: Callable[..., Result], options: Hashable, *operands: Any) -> Result:
     """Returns `function(options, *operands)`. `options` is static; `operands` are pytrees."""
     return _call(function, options, *operands)
+
+
+def _warn_of_gathering(operands: Sequence[jax.Array]) -> None:
+    """Sees only a mesh's explicit axes. Tables and lengths are too small to matter."""
+    for found in map(jax.typeof, operands):
+        if found.ndim > 2 and found.sharding.shard_shape(found.shape) != found.shape:
+            warnings.warn(
+                f"pallas_attn cannot partition a call, so XLA will gather its {found.str_short()} "
+                "onto every device. Make the call inside jax.shard_map.",
+                stacklevel=1,
+            )
+            return
 
 
 def _abstract_eval(*_: Any, jaxpr: Any) -> tuple[Any, Any]:

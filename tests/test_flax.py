@@ -73,6 +73,13 @@ def test_is_causal_aligns_as_in_flax(batch, q_len):
     np.testing.assert_allclose(jitted("xla")(q, k, k, is_causal=True), want, atol=1e-5)
 
 
+def test_x64_takes_a_float64_mask():
+    q = heads(0, 3, S)
+    with jax.enable_x64():
+        lowered = jitted("xla").lower(q, q, q, mask=np.tri(S))
+    assert lowered.out_info.dtype == BF16
+
+
 OURS = functools.partial(flax_attention, backend="xla")
 
 

@@ -6,6 +6,7 @@ import re
 import socket
 import subprocess
 import sys
+import warnings
 
 import jax
 import numpy as np
@@ -106,6 +107,22 @@ def test_shard_map_notices_a_wrong_out_specs():
     )
     with pytest.raises(ValueError, match="out_specs"):
         jax.eval_shape(decode, q)
+
+
+def test_sharded_cache_outside_shard_map_warns():
+    q, cache, table, lens = jax.device_get(make_problem([40, 20], heads=(8, 2)).args)
+    heads = jax.P(None, None, "x")
+
+    def decode(q, cache):
+        return pa.paged_decode(q, cache, table, lens, backend="xla")
+
+    with jax.set_mesh(jax.make_mesh((2,), ("x",), devices=CPUS[:2])), warnings.catch_warnings():
+        warnings.simplefilter("error")
+        jax.eval_shape(decode, *jax.device_put((q, cache), jax.P()))
+        inside = jax.shard_map(decode, in_specs=heads, out_specs=heads)
+        jax.eval_shape(inside, *jax.device_put((q, cache), heads))
+        with pytest.warns(UserWarning, match=r"gather its bfloat16\[8,16,2@x,64\]"):
+            jax.eval_shape(decode, q, jax.device_put(cache, heads))
 
 
 @pytest.mark.parametrize("name", ["q", "kv_lens", "sinks"])

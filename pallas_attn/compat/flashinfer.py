@@ -118,5 +118,5 @@ def _compress(
     counts = jnp.minimum(-(-lens // page_size), len(columns))
     offsets = jnp.cumulative_sum(counts, include_initial=True)
     places = jnp.where(columns < counts[:, None], offsets[:-1, None] + columns, table.size)
-    pages = jnp.full(table.size, -1).at[places].set(table, mode="drop")
+    pages = jnp.full(table.size, -1, jnp.int32).at[places].set(table, mode="drop")
     return offsets, pages, lens - jnp.maximum(counts - 1, 0) * page_size

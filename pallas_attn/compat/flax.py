@@ -66,7 +66,7 @@ def flax_attention(
 
     >>> import jax.numpy as jnp, pallas_attn as pa
     >>> v = jnp.broadcast_to(jnp.arange(4.0).reshape(4, 1, 1), (4, 1, 64))
-    >>> mask = jnp.tri(4) * jnp.array([0, 1, 1, 1])  # Causal, with one token of padding.
+    >>> mask = jnp.tri(4).at[:, 0].set(0)  # Causal, with one token of padding.
     >>> pa.compat.flax_attention(0 * v, v, v, mask=mask)[:, 0, 0].tolist()
     [0.0, 1.0, 1.5, 2.0]
     """
@@ -107,7 +107,7 @@ def _check_inputs(query: Any, key: Any, value: Any, dtype: DTypeLike | None) -> 
 
 
 def _check_mask(mask: ArrayLike | None, shape: tuple[int, ...]) -> jax.Array:
-    mask = jnp.asarray(True if mask is None else mask)
+    mask = jnp.asarray(True if mask is None else mask, bool)
     pairs = zip(mask.shape[::-1], shape[::-1], strict=False)
     if mask.ndim > len(shape) or any(got not in (1, want) for got, want in pairs):
         raise ValueError(f"mask must broadcast to {list(shape)}, got {list(mask.shape)}.")
@@ -117,7 +117,7 @@ def _check_mask(mask: ArrayLike | None, shape: tuple[int, ...]) -> jax.Array:
 def _read(static: tuple[tuple[int, ...], int, bool], mask: jax.Array) -> _Ranges:
     (*batch, q_len, _), kv_len, is_causal = static
     rows, keys, shape = jnp.arange(q_len), jnp.arange(kv_len), (mask.shape[-3], q_len, kv_len)
-    seen = jnp.broadcast_to(mask != 0, (*batch, *shape)).reshape(-1, *shape)
+    seen = jnp.broadcast_to(mask, (*batch, *shape)).reshape(-1, *shape)
     if is_causal:
         seen &= keys <= rows[:, None]
 
