@@ -41,16 +41,19 @@ def save(results: dict[str, Any], path: pathlib.Path) -> None:
     path.write_text(json.dumps(results, indent=1) + "\n")
 
 
+def _best_xla(row: dict[str, Any]) -> float:
+    return min(ms for name, ms in row["ms"].items() if name != "ours")
+
+
 def render_model(results: dict[str, Any]) -> str:
     """Returns the table of whole decode steps."""
     cells = []
     for row in results["rows"]:
         times, sizes = row["ms"], row["bytes"]
-        best_xla = min(ms for name, ms in times.items() if name != "ours")
         cells.append(
             {"batch": row["batch"], "layers": row["layers"]}
             | {name: f"{ms:.1f}" for name, ms in times.items()}
-            | {"speed-up": f"{best_xla / times['ours']:.1f}x"}
+            | {"speed-up": f"{_best_xla(row) / times['ours']:.1f}x"}
             | {f"{name} MiB": f"{size / 2**20:.0f}" for name, size in sizes.items()}
         )
     table = tabulate(cells, headers="keys", tablefmt="github", disable_numparse=True)
@@ -114,12 +117,33 @@ def headline(results: dict[str, Any]) -> str:
     return tabulate(cells, headers, tablefmt="github", disable_numparse=True) + "\n"
 
 
+def model_headline(results: dict[str, Any]) -> str:
+    """Returns the README's first figures: whole steps with unrolled layers."""
+    cells = [
+        (f"{row['batch']} keys", f"{row['ms']['ours']:.1f} ms", f"{_best_xla(row):.1f} ms")
+        for row in results["rows"]
+        if row["layers"] == "unrolled"
+    ]
+    headers = ("Llama-3-8B decode step on an H100", "pallas_attn", "Best XLA attention")
+    return tabulate(cells, headers, tablefmt="github", disable_numparse=True) + "\n"
+
+
 def current_pages() -> dict[pathlib.Path, str]:
     """Returns each page that shows figures, with the current run between its markers."""
     results = json.loads(CURRENT.read_text())
-    between = re.compile(r"(?s)(?<=<!-- results -->\n).*(?=<!-- end of results -->)")
-    tables = {ROOT / "docs/performance.md": render(results), ROOT / "README.md": headline(results)}
-    return {page: table.join(between.split(page.read_text())) for page, table in tables.items()}
+    steps = json.loads(CURRENT.with_stem("h100_model").read_text())
+    tables = {
+        "docs/performance.md": {"results": render(results), "steps": render_model(steps)},
+        "README.md": {"results": headline(results), "steps": model_headline(steps)},
+    }
+    pages = {}
+    for name, parts in tables.items():
+        text = (ROOT / name).read_text()
+        for mark, table in parts.items():
+            head, tail = re.split(rf"(?s)(?<=<!-- {mark} -->\n).*(?=<!-- end of {mark} -->)", text)
+            text = head + table + tail
+        pages[ROOT / name] = text
+    return pages
 
 
 if __name__ == "__main__":

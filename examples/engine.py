@@ -47,6 +47,9 @@ class _Running:
 class Engine:
     """Serves requests in order of arrival. One that finds no row or too few pages waits.
 
+    A step has at most `max_requests` requests and `max_tokens` new tokens. `max_length` bounds a
+    request, and so the width of the page table.
+
     Attributes:
       stats: Counts of steps, of tokens fed, shared and written, and of steps short of pages.
     """
@@ -59,10 +62,12 @@ class Engine:
         *,
         max_requests: int,
         max_tokens: int,
+        max_length: int = 8192,
     ) -> None:
         self.config, self.weights, self.cache = config, weights, cache
         self.max_requests, self.max_tokens = max_requests, max_tokens
         self.num_pages, self.page_size = cache.num_pages, cache.page_size
+        self.max_pages = min(-(-max_length // self.page_size), self.num_pages)  # Of one request.
         self.allocator = pages.Allocator(self.num_pages)
         self.stats: collections.Counter[str] = collections.Counter()
         self._waiting: collections.deque[tuple[Request, list[bytes]]] = collections.deque()
@@ -81,10 +86,10 @@ class Engine:
             raise ValueError("A request needs a prompt, and max_new_tokens of at least 1.")
         if not all(0 <= x < self.config.vocab_size for x in (*request.prompt, *request.forced)):
             raise ValueError(f"A request's tokens must be in [0, {self.config.vocab_size}).")
-        if (needed := self._pages_needed(request)) > self.num_pages:
+        if (needed := self._pages_needed(request)) > self.max_pages:
             raise ValueError(
-                f"A request needs {needed} pages, and the cache has {self.num_pages}. "
-                "Add pages, or shorten its prompt or max_new_tokens."
+                f"A request needs {needed} pages, and may have {self.max_pages}. Shorten it, or "
+                "raise the number of pages and the maximum length."
             )
         self._waiting.append((request, pages.prefix_keys(request.prompt, self.page_size)))
 
@@ -147,7 +152,7 @@ class Engine:
 
     def _run(self, chunks: list[list[int]], *, decoding: bool) -> list[list[Any]]:
         """Pads the batch to its fixed shapes. Returns each row's next token, and its logprob."""
-        table = np.full((self.max_requests, self.num_pages), -1, np.int32)
+        table = np.full((self.max_requests, self.max_pages), -1, np.int32)
         q_lens, kv_lens, forced = np.zeros((3, self.max_requests), np.int32)
         for row, (running, chunk) in enumerate(zip(self._running, chunks, strict=True)):
             request = running.request

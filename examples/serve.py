@@ -47,6 +47,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser.add_argument("--max-new-tokens", type=positive, default=40)
     parser.add_argument("--max-requests", type=positive, default=4, help="in the batch at once")
     parser.add_argument("--max-tokens", type=positive, default=64, help="in one step")
+    parser.add_argument("--max-length", type=positive, default=8192, help="of one request")
     parser.add_argument("--pages", type=positive, default=64, help=f"of {PAGE_SIZE} tokens each")
     parser.add_argument("--fp8", action="store_true", help="keep the cache in FP8")
     return parser.parse_args(argv)
@@ -59,9 +60,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     dtype = jnp.float8_e4m3fn if args.fp8 else jnp.bfloat16
     cache = llama.empty_cache(config, args.pages, PAGE_SIZE, dtype)
     start = time.perf_counter()
-    engine = Engine(
-        config, weights, cache, max_requests=args.max_requests, max_tokens=args.max_tokens
-    )
+    limits = {name: vars(args)[name] for name in ("max_requests", "max_tokens", "max_length")}
+    engine = Engine(config, weights, cache, **limits)
     ready = time.perf_counter()
 
     requests = [Request(tokenizer.chat(args.system, x), args.max_new_tokens) for x in args.prompts]

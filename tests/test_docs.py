@@ -7,7 +7,7 @@ import warnings
 
 import pytest
 
-import pallas_attn as pa
+from scripts import api_reference
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -19,23 +19,45 @@ def snippets(page):
 
 @pytest.mark.parametrize("page", list(filter(snippets, PAGES)), ids=lambda page: page.name)
 def test_snippets_run(page):
+    if "flax" in "".join(snippets(page)):
+        pytest.importorskip("flax")
     with warnings.catch_warnings():
         exec(compile("\n".join(snippets(page)), page.name, "exec"), {})
 
 
-@pytest.mark.parametrize("name", sorted(set(pa.__all__) - {"DecodePlan", "FallbackWarning"}))
+CALLABLE = {
+    name: x for name, x in api_reference.public() if "(" in api_reference.signature(name, x)
+}
+
+
+@pytest.mark.parametrize(
+    "name", sorted(set(CALLABLE) - {"PagedKVCache"})
+)  # Its example is `zeros`.
 def test_docstring_example_runs(name):
     runner = doctest.DocTestRunner()
-    for test in doctest.DocTestFinder().find(getattr(pa, name), name, globs={}):
+    for test in doctest.DocTestFinder().find(CALLABLE[name], name, globs={}):
         runner.run(test)
     assert runner.tries > 0
     assert runner.failures == 0
 
 
-def test_links_lead_to_files():
+def anchors(page):
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text())
+    return {re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in headings}
+
+
+def test_links_lead_to_files_and_headings():
     for page in PAGES:
-        for target in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / (file or page.name)
+            assert target.exists(), f"{page.name} links to {file}"
+            assert not anchor or anchor in anchors(target), f"{page.name} links to #{anchor}"
+
+
+def test_api_reference_is_what_the_docstrings_say():
+    page = api_reference.current_page()
+    assert "### paged_decode" in page
+    assert api_reference.PAGE.read_text() == page, "Run python -m scripts.api_reference."
 
 
 def test_figures_are_from_the_current_run():

@@ -70,7 +70,7 @@ def score(engine, model):
     return [logprob for request in requests for logprob in request.logprobs]
 
 
-@pytest.mark.parametrize("dtype", [FP32, BF16, FP8])
+@pytest.mark.parametrize("dtype", [FP32, *on_gpu(BF16, FP8)])
 def test_smollm2_matches_transformers(smollm2, dtype):
     engine = start(smollm2, dtype, 12, max_requests=3, max_tokens=32)
     assert_agrees(score(engine, "smollm2"), "smollm2", dtype)
@@ -98,7 +98,7 @@ def llama3(tmp_path):
 
 
 @pytest.mark.parametrize("num_pages", [9, *on_gpu(64)])
-@pytest.mark.parametrize("dtype", [FP32, *on_gpu(BF16, FP8)])
+@pytest.mark.parametrize("dtype", [FP32, FP8, *on_gpu(BF16)])
 def test_scarce_pages_make_requests_wait_and_nothing_recompiles(llama3, dtype, num_pages):
     """The first request takes 8 pages, so with 9 the others reuse what it leaves."""
     engine, compiles = start(llama3, dtype, num_pages, max_requests=3, max_tokens=24), []
@@ -140,13 +140,43 @@ def test_engine_and_rollout_agree_and_stop_at_the_end_of_text():
         assert request.answer == answer[: [*answer, stop].index(stop) + 1]
 
     for message, bad in {
-        "needs 5 pages, and the cache has 4": Request([1] * 60, 6),
+        "needs 5 pages, and may have 4": Request([1] * 60, 6),
         "needs a prompt": Request([], 1),
         r"tokens must be in \[0, 256\)": Request([1], 1, forced=[256]),
     }.items():
         with pytest.raises(ValueError, match=message):
             engine.submit(bad)
     assert not engine.busy
+
+
+def assert_updates_in_place(lowered, pools):
+    """Each of the pools' layers is larger than all the scratch memory."""
+    memory, pools = lowered.compile().memory_analysis(), jax.tree.leaves(pools)
+    sizes = [x.size * x.dtype.itemsize for x in pools]
+    assert memory.alias_size_in_bytes == sum(sizes)
+    assert memory.temp_size_in_bytes < min(n // len(x) for n, x in zip(sizes, pools, strict=True))
+
+
+@pytest.mark.parametrize("dtype", [FP32, *on_gpu(BF16, FP8)])
+@pytest.mark.parametrize("unrolled", [False, True])
+def test_no_layer_of_the_cache_is_copied(unrolled, dtype):
+    weights = llama.random_weights(TINY, FP32 if dtype == FP32 else BF16)
+    if unrolled:
+        weights["layers"] = [{n: x[i] for n, x in weights["layers"].items()} for i in range(2)]
+    cache = jax.eval_shape(lambda: llama.empty_cache(TINY, 2**18, 16, dtype))
+    step = jax.jit(llama.step, static_argnums=0, donate_argnums=2)
+    batch = np.zeros((2, 64), int), np.int32([1, 2]), np.int32([5, 900])
+    assert_updates_in_place(step.lower(TINY, weights, cache, *batch), cache)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cu_lens", [None, np.arange(3)], ids=["decode", "prefill"])
+def test_no_layer_of_the_hybrid_pools_is_copied(cu_lens):
+    config, pair = hybrid.Config(), np.int32([1, 2])
+    memory = jax.eval_shape(lambda: hybrid.empty_memory(config, 2**15, 2**15, BF16))
+    batch = hybrid.Batch(pair, cu_lens, pair, np.zeros((2, 8), int), pair)
+    lowered = hybrid.forward.lower(config, hybrid.random_weights(config), memory, batch)
+    assert_updates_in_place(lowered, memory)
 
 
 def test_allocator_shares_only_pages_that_still_hold_the_prefix():
@@ -191,7 +221,7 @@ def test_random_weights_need_no_download(monkeypatch, capsys):
     assert re.match(
         r"> Hi\n(\d+ ){3}\n\n> Good morning\n(\d+ ){3}\n\n6 new", capsys.readouterr().out
     )
-    with pytest.raises(SystemExit, match=r"Cannot serve .* needs 16 pages, and the cache has 12"):
+    with pytest.raises(SystemExit, match=r"Cannot serve .* needs 16 pages, and may have 12"):
         serve.main([*flags, "x" * 110])
 
 
