@@ -61,7 +61,8 @@ def call(function: Callable[..., Result], options: Hashable, *operands: Any) -> 
 def _warn_of_gathering(operands: Sequence[jax.Array]) -> None:
     """Sees only a mesh's explicit axes. Tables and lengths are too small to matter."""
     for found in map(jax.typeof, operands):
-        if found.ndim > 2 and found.sharding.shard_shape(found.shape) != found.shape:
+        axes = jax.tree.leaves(tuple(found.sharding.spec))
+        if found.ndim > 2 and any(found.sharding.mesh.shape[axis] > 1 for axis in axes):
             warnings.warn(
                 f"pallas_attn cannot partition a call, so XLA will gather its {found.str_short()} "
                 "onto every device. Make the call inside jax.shard_map.",
