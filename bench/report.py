@@ -124,7 +124,7 @@ def model_headline(results: dict[str, Any]) -> str:
         for row in results["rows"]
         if row["layers"] == "unrolled"
     ]
-    headers = ("Llama-3-8B decode step on an H100", "pallas_attn", "Best XLA attention")
+    headers = ("Llama-3-8B-shaped decode step, H100", "pallas_attn", "Best XLA attention")
     return tabulate(cells, headers, tablefmt="github", disable_numparse=True) + "\n"
 
 

@@ -147,14 +147,18 @@ def test_value_scales_far_apart(backend):
 
 
 @compiled_backends
-def test_large_value_survives_a_maximum_that_keeps_rising(backend):
+@pytest.mark.parametrize("large", [1e16, 1e25])
+def test_large_value_survives_a_maximum_that_keeps_rising(backend, large, request):
     """Every tile rescales a sum that its own values are far too small to change."""
+    if backend == "mosaic" and large > 1e16:
+        reason = "V scales this far apart are past Mosaic's limit, which docs/cache.md gives"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
 
     def keys(rng, positions, shape):
         return positions[:, None, None] * np.full(shape, 1e-5)
 
     def values(rng, positions, shape):
-        return rng.uniform(0.5, 1.5, shape) * np.where(positions == 0, 1e25, 1e-25)[:, None, None]
+        return rng.uniform(0.5, 1.5, shape) * np.where(positions == 0, large, 1e-25)[:, None, None]
 
     make_problem([20000], q=1.0, k=keys, v=values, scales="token").check(backend, num_splits=1)
 

@@ -1,6 +1,5 @@
 """The paged attention functions of `jax.experimental.pallas.ops`, with their own arguments."""
 
-import numbers
 from typing import Any
 
 import jax
@@ -230,7 +229,7 @@ def _integers(name: str, value: ArrayLike, *forms: checks.Axes) -> jax.Array:
 
 
 def _check_mask_value(value: Any) -> None:
-    if value is not None and not (isinstance(value, numbers.Real) and value <= _LEAST_MASK):
+    if value is not None and not float(value) <= _LEAST_MASK:
         raise NotImplementedError(
             f"mask_value must be None or a number of at most {_LEAST_MASK:g}, got {value!r}. "
             "Masked keys always get a weight of 0 here, so leave it out."
