@@ -9,8 +9,10 @@ demo: $(VENV)/.base
 	$(PYTHON) -m pallas_attn
 
 # Tests that measure time run afterwards, with the GPU to themselves. Status 5 means that none apply.
+# With a pool of BLAS threads in every worker, the oracles would take minutes.
+test: export OPENBLAS_NUM_THREADS = 1
 test: $(VENV)/.dev
-	$(PYTHON) -m pytest -q -n auto --maxprocesses 8 -m "not alone"
+	$(PYTHON) -m pytest -q -n auto --maxprocesses 8 --dist worksteal -m "not alone"
 	if command -v nvidia-smi >/dev/null; then $(PYTHON) -m pytest -q -m alone || [ $$? = 5 ]; fi
 
 lint: $(VENV)/.dev
