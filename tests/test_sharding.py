@@ -175,9 +175,9 @@ def test_context_matches_oracle(name, backend):
 
 
 def test_context_counts_each_visible_key_once():
-    """With q = 0 the LSE is the log of the count. The pages are of one token."""
-    problem = make_problem(range(40), q=0.0, q_len=4, window=7, page_size=1, dtype=FP32)
-    _, lse = decode_in_shards(problem, "xla", 3)
+    """With q = 0 the LSE is the log of the count. In stripes, a shard has the longest edges."""
+    problem = make_problem(range(40), q=0.0, q_len=4, window=7, page_size=2, dtype=FP32)
+    _, lse = decode_in_shards(problem, "xla", 3, stripe_pages=3)
     want = np.clip(problem.lens[:, None] - np.arange(4)[::-1], 0, 7)
     np.testing.assert_allclose(np.exp(lse[..., 0]), want, atol=1e-5)
 
