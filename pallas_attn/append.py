@@ -75,12 +75,11 @@ def check_tokens(
     page_table: ArrayLike, request_ids: ArrayLike, positions: ArrayLike
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Returns the arrays of `token_slots` as int32."""
-    table = checks.integers("page_table", page_table)
-    requests = checks.integers("request_ids", request_ids)
-    places = checks.integers("positions", positions)
-    checks.shape("page_table", table, ("B", "max_pages"))
-    checks.shape("request_ids", requests, ("N",))
-    checks.shape("positions", places, requests.shape, why="one for each of request_ids")
+    table = checks.integers("page_table", page_table, ("B", "max_pages"))
+    requests = checks.integers("request_ids", request_ids, ("N",))
+    places = checks.integers(
+        "positions", positions, requests.shape, why="one for each of request_ids"
+    )
     return table, requests, places
 
 
@@ -126,8 +125,7 @@ def append_kv(
     1.0
     """
     spec = describe(cache)
-    slots = checks.integers("slots", slots)
-    checks.shape("slots", slots, ("N",))
+    slots = checks.integers("slots", slots, ("N",))
     tokens: dict[Side, jax.Array] = {"k": checks.floats("k", k), "v": checks.floats("v", v)}
     for side, new in tokens.items():
         form = (len(slots), spec.num_kv_heads, spec.channels(side))

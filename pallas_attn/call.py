@@ -125,8 +125,7 @@ def check_groups(name: str, num_q_heads: int, spec: CacheSpec) -> None:
 
 def check_table(page_table: ArrayLike, size: int | str, *, why: str) -> jax.Array:
     """Returns the page table of `size` requests."""
-    table = checks.integers("page_table", page_table)
-    checks.shape("page_table", table, (size, "max_pages"), why=why)
+    table = checks.integers("page_table", page_table, (size, "max_pages"), why=why)
     if not table.shape[1]:
         raise ValueError("page_table must have at least one column. Pad it with -1.")
     return table
@@ -134,10 +133,9 @@ def check_table(page_table: ArrayLike, size: int | str, *, why: str) -> jax.Arra
 
 def check_packed(kv_lens: ArrayLike, cu_q_lens: ArrayLike) -> tuple[jax.Array, jax.Array]:
     """Returns the lengths and offsets of a packed batch over a cache."""
-    lens, offsets = checks.integers("kv_lens", kv_lens), checks.integers("cu_q_lens", cu_q_lens)
-    checks.shape("kv_lens", lens, ("B",))
-    checks.shape("cu_q_lens", offsets, (len(lens) + 1,), why="one more entry than kv_lens")
-    return lens, offsets
+    lens = checks.integers("kv_lens", kv_lens, ("B",))
+    why = "one more entry than kv_lens"
+    return lens, checks.integers("cu_q_lens", cu_q_lens, (len(lens) + 1,), why=why)
 
 
 def operand_dtype(spec: CacheSpec, q_dtype: np.dtype) -> np.dtype:

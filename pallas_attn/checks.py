@@ -69,14 +69,19 @@ def float32(name: str, value: Any) -> jax.Array:
     return jnp.asarray(array, jnp.float32)
 
 
-def integers(name: str, value: Any) -> jax.Array:
-    """Returns integer `value` as int32. Wider values saturate, so a bad index stays bad."""
+def integers(name: str, value: Any, *forms: Axes, why: str = "") -> jax.Array:
+    """Returns integer `value` as int32. It must have one of the shapes, if any are given.
+
+    Wider values saturate, so a bad index stays bad.
+    """
     array = _array(name, value)
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise ValueError(
             f"{name} must have an integer dtype, got {array.dtype.name}. "
             "Convert it with .astype(jnp.int32)."
         )
+    if forms:
+        shape(name, array, *forms, why=why)
     limits = jnp.iinfo(array.dtype)
     if limits.max > INT32_MAX:
         array = array.clip(max(limits.min, -INT32_MAX), INT32_MAX)
@@ -143,9 +148,7 @@ def layer(value: Any, num_layers: int | None, pool: str, fix: str) -> tuple[jax.
         raise ValueError(f"layer is needed: {pool} has {num_layers} layers. Pass layer=.")
     if isinstance(value, int | np.integer) and not 0 <= value < num_layers:
         raise ValueError(f"layer must be in [0, {num_layers}), got {value}.")
-    index = integers("layer", value)
-    shape("layer", index, ())
-    return (index,)
+    return (integers("layer", value, ()),)
 
 
 def flags(name: str, value: Any) -> jax.Array:

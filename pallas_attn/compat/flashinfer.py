@@ -41,11 +41,10 @@ def from_flashinfer_page_table(
     >>> table.tolist(), lens.tolist()
     ([[7, 4], [9, -1]], [21, 16])
     """
-    last = checks.integers("last_page_len", last_page_len)
-    checks.shape("last_page_len", last, ("B",))
-    offsets, pages = checks.integers("indptr", indptr), checks.integers("indices", indices)
-    checks.shape("indptr", offsets, (len(last) + 1,), why="one more entry than last_page_len")
-    checks.shape("indices", pages, ("M",))
+    last = checks.integers("last_page_len", last_page_len, ("B",))
+    why = "one more entry than last_page_len"
+    offsets = checks.integers("indptr", indptr, (len(last) + 1,), why=why)
+    pages = checks.integers("indices", indices, ("M",))
     sizes = checks.count("page_size", page_size), checks.count("max_pages", max_pages)
     if math.prod(sizes) > 2**30:
         raise ValueError(f"max_pages must span at most 2^30 tokens, got {math.prod(sizes)}.")
@@ -72,9 +71,8 @@ def to_flashinfer_page_table(
     >>> [x.tolist() for x in compressed]
     [[0, 2, 3], [7, 4, 9, -1], [5, 16]]
     """
-    table, lens = checks.integers("page_table", page_table), checks.integers("kv_lens", kv_lens)
-    checks.shape("page_table", table, ("B", "max_pages"))
-    checks.shape("kv_lens", lens, (len(table),), why="one for each row of page_table")
+    table = checks.integers("page_table", page_table, ("B", "max_pages"))
+    lens = checks.integers("kv_lens", kv_lens, (len(table),), why="one for each row of page_table")
     return boundary.call(_compress, checks.count("page_size", page_size), table, lens)
 
 

@@ -68,10 +68,10 @@ def ragged_paged_attention(
     pool = _check_pool("kv_pages", kv_pages, ("pages", "page_size", "2*Hkv", "D"))
     if pool.shape[2] % 2:
         raise ValueError(f"kv_pages must have 2*Hkv heads, K and V in turn, got {pool.shape[2]}.")
-    table = _integers("page_indices", page_indices, ("B", "max_pages"))
-    lens = _integers("kv_lens", kv_lens, (len(table),))
-    offsets = _integers("cu_q_lens", cu_q_lens, (len(table) + 1,))
-    live = _integers("num_seqs", num_seqs, (1,), ())
+    table = checks.integers("page_indices", page_indices, ("B", "max_pages"))
+    lens = checks.integers("kv_lens", kv_lens, (len(table),))
+    offsets = checks.integers("cu_q_lens", cu_q_lens, (len(table) + 1,))
+    live = checks.integers("num_seqs", num_seqs, (1,), ())
 
     scale = checks.number("sm_scale", sm_scale, optional=False)
     scale *= 1.0 if k_scale is None else checks.number("k_scale", k_scale)
@@ -140,10 +140,10 @@ def gpu_paged_attention(
         raise NotImplementedError("debug=True prints JAX's own kernel. Leave it out.")
     keywords = _check_keywords(mask_value, attn_logits_soft_cap, backend)
     q, k, v = _check_decode(q, k_pages, v_pages)
-    table = _integers("block_tables", block_tables, (len(q), "max_pages"))
+    table = checks.integers("block_tables", block_tables, (len(q), "max_pages"))
     if lengths is None:
         lengths = jnp.full(len(q), table.shape[1] * k.shape[2])
-    lens = _integers("lengths", lengths, (len(q),))
+    lens = checks.integers("lengths", lengths, (len(q),))
     if k_scales_pages is None and v_scales_pages is None:
         return paged_decode(q, PagedKVCache(k, v, layout="heads_first"), table, lens, **keywords)
 
@@ -200,8 +200,8 @@ def tpu_paged_attention(
     """
     keywords = _check_keywords(mask_value, attn_logits_soft_cap, backend)
     q, k, v = _check_decode(q, k_pages, v_pages)
-    table = _integers("page_indices", page_indices, (len(q), "max_pages"))
-    lens = _integers("lengths", lengths, (len(q),))
+    table = checks.integers("page_indices", page_indices, (len(q), "max_pages"))
+    lens = checks.integers("lengths", lengths, (len(q),))
     return paged_decode(q, PagedKVCache(k, v, layout="heads_first"), table, lens, **keywords)
 
 
@@ -220,12 +220,6 @@ def _by_head(
     pages = table[:, None] + num_pages * jnp.arange(heads)[:, None]
     pages = jnp.where(within(table[:, None], 0, num_pages), pages, -1)  # Never another head's.
     return pages.reshape(len(table) * heads, table.shape[1]), jnp.repeat(lens, heads)
-
-
-def _integers(name: str, value: ArrayLike, *forms: checks.Axes) -> jax.Array:
-    array = checks.integers(name, value)
-    checks.shape(name, array, *forms)
-    return array
 
 
 def _check_mask_value(value: Any) -> None:

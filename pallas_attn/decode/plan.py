@@ -64,8 +64,7 @@ def plan_decode(
     [900, 3]
     """
     spec = describe(cache)
-    lens = checks.integers("kv_lens", kv_lens)
-    checks.shape("kv_lens", lens, ("B",))
+    lens = checks.integers("kv_lens", kv_lens, ("B",))
     num_q_heads, q_len = checks.count("num_q_heads", num_q_heads), checks.count("q_len", q_len)
     check_groups("num_q_heads", num_q_heads, spec)
     window = checks.optional_count("window", window)

@@ -190,10 +190,10 @@ def kda_prefill(
     """
     pool = arguments.check_pool(state, state_layout)
     projections = arguments.check_split(pool, q, k, v, ("N",))
-    slots = checks.integers("state_indices", state_indices)
-    checks.shape("state_indices", slots, ("B",))
-    offsets = checks.integers("cu_lens", cu_lens)
-    checks.shape("cu_lens", offsets, (len(slots) + 1,), why="one more than state_indices")
+    slots = checks.integers("state_indices", state_indices, ("B",))
+    offsets = checks.integers(
+        "cu_lens", cu_lens, (len(slots) + 1,), why="one more than state_indices"
+    )
     indices = slots[:, None], None
     fresh = jnp.zeros(len(slots), bool) if fresh is None else checks.flags("fresh", fresh)
     checks.shape("fresh", fresh, slots.shape, why="one for each of state_indices")

@@ -134,8 +134,9 @@ def check_indices(
             "num_accepted picks a column of state_indices, which has no columns. Give it shape "
             "[B, T] and the tokens a T axis, or leave num_accepted out."
         )
-    accepted = checks.integers("num_accepted", num_accepted)
-    checks.shape("num_accepted", accepted, leading[:1], why="one for each request")
+    accepted = checks.integers(
+        "num_accepted", num_accepted, leading[:1], why="one for each request"
+    )
     return slots, accepted
 
 

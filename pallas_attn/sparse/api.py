@@ -131,14 +131,14 @@ def _check_selection(
     size: int, page_table: ArrayLike, indices: ArrayLike, request_ids: ArrayLike | None
 ) -> tuple[jax.Array, call.Selection]:
     """Returns the table and the selection. Neither is empty: padding means the same."""
-    indices = checks.integers("indices", indices)
-    checks.shape("indices", indices, (size, "S"), why="one row for each row of q")
+    indices = checks.integers("indices", indices, (size, "S"), why="one row for each row of q")
     if request_ids is None:
         table = call.check_table(page_table, size, why="one row for each of q; or pass request_ids")
     else:
         table = call.check_table(page_table, "B", why="one row for each request")
-        request_ids = checks.integers("request_ids", request_ids)
-        checks.shape("request_ids", request_ids, (size,), why="one for each row of q")
+        request_ids = checks.integers(
+            "request_ids", request_ids, (size,), why="one for each row of q"
+        )
     if not len(table):
         table = jnp.full((1, 1), -1, jnp.int32)
     if not indices.shape[1]:
