@@ -2,10 +2,11 @@
 
 import json
 import pathlib
-import re
 from typing import Any
 
 from tabulate import tabulate
+
+from scripts import marks
 
 ROOT = pathlib.Path(__file__).parents[1]
 CURRENT = ROOT / "bench/results/h100.json"
@@ -140,8 +141,7 @@ def current_pages() -> dict[pathlib.Path, str]:
     for name, parts in tables.items():
         text = (ROOT / name).read_text()
         for mark, table in parts.items():
-            head, tail = re.split(rf"(?s)(?<=<!-- {mark} -->\n).*(?=<!-- end of {mark} -->)", text)
-            text = head + table + tail
+            text = marks.fill(text, mark, table)
         pages[ROOT / name] = text
     return pages
 

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import pallas_attn as pa
+from scripts import marks
 
 PAGE = pathlib.Path(__file__).parents[1] / "docs/api.md"
 
@@ -77,8 +78,7 @@ def current_page() -> str:
         index.append(f"| {topic} | {', '.join(links)} |")
         sections += [f"## {topic}", *(_entry(*entry) for entry in entries)]
     text = "\n\n".join(["\n".join(index), *sections]) + "\n"
-    between = r"(?s)(?<=<!-- reference -->\n).*(?=<!-- end of reference -->)"
-    return text.join(re.split(between, PAGE.read_text()))
+    return marks.fill(PAGE.read_text(), "reference", text)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ Each row is a call or a card, and each cell is what the library's own predicate 
 
 import functools
 import pathlib
-import re
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -17,6 +16,7 @@ from tabulate import tabulate
 import pallas_attn as pa
 from pallas_attn import backends
 from pallas_attn.backends import Target, Unfit
+from scripts import marks
 
 PAGE = pathlib.Path(__file__).parents[1] / "docs/backends.md"
 
@@ -138,8 +138,7 @@ def render() -> str:
 
 def current_page() -> str:
     """Returns the page, with the table between its markers."""
-    between = re.compile(r"(?s)(?<=<!-- support -->\n).*(?=<!-- end of support -->)")
-    return render().join(between.split(PAGE.read_text()))
+    return marks.fill(PAGE.read_text(), "support", render())
 
 
 if __name__ == "__main__":

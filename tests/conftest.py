@@ -62,6 +62,12 @@ def default_numerics():
 
 
 @pytest.fixture
+def true_float32():
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+@pytest.fixture
 def without_triton(monkeypatch):
     """A machine without the extra, on which no fall-back has warned yet."""
     monkeypatch.setitem(sys.modules, "jax_triton", None)

@@ -17,16 +17,10 @@ from tests import models
 from tests.machine import on_gpu
 from tests.problems import BF16, FP8, FP32
 
-pytestmark = pytest.mark.usefixtures("default_numerics")
+pytestmark = pytest.mark.usefixtures("default_numerics", "true_float32")
 
 RECORDED = json.loads((pathlib.Path(__file__).parent / "fixtures/transformers.json").read_text())
 TINY = dataclasses.replace(models.LLAMA3, eos_token_id=-1)
-
-
-@pytest.fixture(autouse=True)
-def true_float32():
-    with jax.default_matmul_precision("highest"):
-        yield
 
 
 @pytest.fixture(scope="module")

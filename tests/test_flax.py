@@ -12,7 +12,7 @@ from tests.machine import compiled_backends
 from tests.problems import BF16, FP32, as_float
 
 linen, nnx = pytest.importorskip("flax.linen"), pytest.importorskip("flax.nnx")
-pytestmark = pytest.mark.usefixtures("default_numerics")
+pytestmark = pytest.mark.usefixtures("default_numerics", "true_float32")
 
 S = 40
 X = np.random.default_rng(0).standard_normal((3, S, 128), FP32)
@@ -35,12 +35,6 @@ MASKS = {
     "causal, padded keys": padding(EVERY, RIGHT) & CAUSAL,
     "causal after a prefix": padding(EVERY, EVERY) & np.tri(S, k=9, dtype=bool),
 }
-
-
-@pytest.fixture(autouse=True)
-def true_float32():
-    with jax.default_matmul_precision("highest"):
-        yield
 
 
 def heads(seed, *shape):

@@ -1,0 +1,1 @@
+"""Tools that set up, check and document the project."""
