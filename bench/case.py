@@ -30,6 +30,7 @@ class Contender:
     is_peer: bool = False  # A peer's failure is reported. Any other stops the benchmark.
     is_jax: bool = True  # If not, `run` is called as it is, and waits for its own kernels.
     in_place: bool = False  # `run` takes a pool, which it uses up, and one more argument.
+    tunes: bool = False  # `run` returns a function for each setting. The fastest right one counts.
     repeats: int = REPEATS
     autotuned: bool = True  # Whether XLA may time its own choices while it compiles `run`.
 
@@ -39,9 +40,8 @@ class Case(abc.ABC):
     """One row of the results.
 
     Attributes:
-      recorded: The fastest accurate peer and its microseconds, from a separate run on an H100
-        80GB HBM3 with its splits tuned for the case. docs/performance.md gives the versions.
-      target: The time that this project aims for on that card.
+      target: The microseconds that this project aims for on an H100 80GB HBM3.
+      columns: The contenders to time, if not all.
       vectorized: "plain V" or "transposed V", if the cache has that layout and not "NHD".
     """
 
@@ -51,16 +51,14 @@ class Case(abc.ABC):
     head_dim: int
     page_size: int | None
     _: dataclasses.KW_ONLY
-    recorded: tuple[str, float] | None = None
     target: float | None = None
+    columns: tuple[str, ...] | None = None
     vectorized: str | None = None
 
     @property
     def label(self) -> str:
         """A name that no other case has."""
-        return f"{self.workload} {self.name}" + f", pages of {self.page_size}" * bool(
-            self.page_size
-        )
+        return label(self.workload, self.name, self.page_size)
 
     @property
     def flops(self) -> int | None:
@@ -83,6 +81,11 @@ class Case(abc.ABC):
     @abc.abstractmethod
     def contenders(self, *, on_gpu: bool) -> dict[str, Contender | str]:
         """Returns each column's contender, or the reason why it cannot run this case."""
+
+
+def label(workload: str, name: str, page_size: int | None) -> str:
+    """Returns what `--only` looks in."""
+    return f"{workload} {name}" + (f", pages of {page_size}" if page_size else "")
 
 
 AnyCase = TypeVar("AnyCase", bound=Case)
@@ -114,6 +117,17 @@ def plain_read(num_bytes: int) -> Contender:
 
 def _read(words: jax.Array) -> jax.Array:
     return words.max(axis=1)
+
+
+def plain_matmul(flops: int) -> Contender:
+    """Returns the floor of a case that takes so many multiplies and adds."""
+    side = 256 * max(round((flops / 2) ** (1 / 3) / 256), 1)
+    shape = (2, side, 64 * max(round(flops / (128 * side**2)), 1))
+    return Contender(_multiply, lambda _: tuple(normal(0, shape, jnp.bfloat16)), is_floor=True)
+
+
+def _multiply(pair: tuple[jax.Array, jax.Array]) -> jax.Array:
+    return pair[0] @ pair[1].T
 
 
 def token_bytes(case: Case, dtype: Any, *, fp8: bool) -> int:
@@ -148,7 +162,7 @@ def random_cache(
 
 def vectorized(cases: Iterable[AnyCase], workload: str) -> list[AnyCase]:
     """Returns the same cases in the "vectorized" layout, with each form of V and no peers."""
-    unraced: dict[str, Any] = {"workload": workload, "recorded": None, "target": None}
+    unraced: dict[str, Any] = {"workload": workload, "target": None}
     return [
         dataclasses.replace(case, name=f"{case.name}, {form}", vectorized=form, **unraced)
         for case, form in itertools.product(cases, ("plain V", "transposed V"))

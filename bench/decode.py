@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import pallas_attn as pa
+from bench import flashinfer
 from bench.case import (
     Case,
     Contender,
@@ -96,12 +97,20 @@ class Decode(Case):
             return found | {"read": plain_read(self.live_bytes)}
 
         no_cudnn = "needs a GPU" if not on_gpu else "takes no FP8 cache" if self.fp8 else None
+        found["FlashInfer"] = flashinfer.contender(_for_flashinfer, self._unpack, on_gpu=on_gpu)
         found["cuDNN paged"] = no_cudnn or Contender(_cudnn_paged, _with_q_lens, is_peer=True)
         found["cuDNN dense"] = no_cudnn or Contender(cudnn_dense, _gather, is_peer=True)
         padded = 4 * len(self.lens) * int(self.lens.max()) * self.heads[1] * self.head_dim
         too_large = f"would gather {padded / 2**30:.0f} GiB" if padded > _MAX_GATHER_BYTES else None
         found["XLA gather"] = too_large or Contender(_xla_gather, is_peer=True)
         return found | {"read": plain_read(self.live_bytes)}
+
+    def _unpack(self, packed: jax.Array) -> jax.Array:
+        return packed.reshape(-1, self.q_len, *packed.shape[1:])
+
+
+def _for_flashinfer(inputs: Inputs) -> flashinfer.Arrays:
+    return flashinfer.convert(*inputs, q_lens=inputs.q.shape[1])
 
 
 def _in_float32(inputs: Inputs) -> jax.Array:
@@ -133,7 +142,7 @@ def _xla_gather(inputs: Inputs) -> jax.Array:
     grouped = q.reshape(*q.shape[:2], k.shape[2], -1, q.shape[3])
     scores = jnp.einsum("bthgd,bshd->bthgs", grouped, k, preferred_element_type=jnp.float32)
     last = lens[:, None] - q.shape[1] + jnp.arange(q.shape[1])
-    visible = jnp.arange(k.shape[1]) <= last[:, :, None, None, None]
+    visible = jnp.arange(k.shape[1]) <= last[:, :, None]
     weights = jax.nn.softmax(scores * q.shape[3] ** -0.5, where=visible)
     return jnp.einsum("bthgs,bshd->bthgd", weights.astype(q.dtype), v).reshape(q.shape)
 
@@ -153,33 +162,20 @@ def _cudnn_paged(prepared: tuple[Inputs, jax.Array]) -> Any:
     )
 
 
-def _decode(n: int, size: int, recorded: tuple[str, float], target: float) -> list[Decode]:
-    case = Decode("decode", f"{n} x {size}", (32, 8), 128, 16, ((n, size),))
-    raced = dataclasses.replace(case, recorded=recorded, target=target)
-    wide = dataclasses.replace(case, workload="wide table", table_tokens=2**17)
-    return [raced, dataclasses.replace(raced, page_size=64), wide]
+def _decode(n: int, size: int, target: float) -> list[Decode]:
+    case = Decode("decode", f"{n} x {size}", (32, 8), 128, 16, ((n, size),), target=target)
+    wide = dataclasses.replace(case, workload="wide table", table_tokens=2**17, target=None)
+    return [case, dataclasses.replace(case, page_size=64), wide]
 
 
-def _uneven(*batch: tuple[int, int], flashinfer: float | None, target: float | None) -> Decode:
+def _uneven(*batch: tuple[int, int], target: float | None = None) -> Decode:
     name = " + ".join(f"{n} x {size}" if n > 1 else str(size) for n, size in batch)
-    recorded = None if flashinfer is None else ("FlashInfer", flashinfer)
-    return Decode(
-        "uneven",
-        name,
-        (16, 1),
-        128,
-        128,
-        batch,
-        fp8=True,
-        q_len=4,
-        recorded=recorded,
-        target=target,
-    )
+    return Decode("uneven", name, (16, 1), 128, 128, batch, fp8=True, q_len=4, target=target)
 
 
-def _depth(size: int, recorded: tuple[str, float] | None, target: float | None) -> Decode:
-    case = Decode("depth", f"1 x {size}", (24, 4), 256, 64, ((1, size),), jnp.float16)
-    return dataclasses.replace(case, recorded=recorded, target=target)
+def _depth(size: int, target: float | None = None) -> Decode:
+    name, batch = f"1 x {size}", ((1, size),)
+    return Decode("depth", name, (24, 4), 256, 64, batch, jnp.float16, target=target)
 
 
 def _other(heads: tuple[int, int], head_dim: int, page_size: int, *, fp8: bool = False) -> Decode:
@@ -188,31 +184,29 @@ def _other(heads: tuple[int, int], head_dim: int, page_size: int, *, fp8: bool =
 
 
 _UNEVEN = [
-    _uneven((1, 200003), (7, 257), flashinfer=57.4, target=36),
-    _uneven((1, 200003), (199, 257), flashinfer=82.3, target=50),
-    _uneven((8, 257), flashinfer=11.6, target=9.0),
-    _uneven((200, 200000), flashinfer=7236, target=3900),
+    _uneven((1, 200003), (7, 257), target=36),
+    _uneven((1, 200003), (199, 257), target=50),
+    _uneven((8, 257), target=9.0),
+    _uneven((200, 200000), target=3900),
 ]
 
 CASES = [
-    *_decode(1, 1024, ("cuDNN", 8.2), 7.0),
-    *_decode(1, 32768, ("FlashInfer", 53.0), 50),
-    *_decode(16, 4096, ("cuDNN", 92.2), 92),
-    *_decode(64, 4096, ("FlashInfer", 357), 357),
-    *_decode(256, 1024, ("FlashInfer", 360), 360),
+    *_decode(1, 1024, 7.0),
+    *_decode(1, 32768, 50),
+    *_decode(16, 4096, 92),
+    *_decode(64, 4096, 357),
+    *_decode(256, 1024, 360),
     *_UNEVEN,
-    _depth(256, ("JAX 0.11 kernel", 8.5), 7.0),
-    _depth(1024, ("cuDNN", 10.4), 8.5),
-    _depth(16384, ("FlashInfer", 33.1), 30),
+    _depth(256, 7.0),
+    _depth(1024, 8.5),
+    _depth(16384, 30),
     _other((64, 8), 64, 16),
     _other((28, 4), 128, 16),
     _other((64, 8), 64, 64, fp8=True),
     _other((32, 8), 128, 16, fp8=True),
     _other((16, 2), 256, 64, fp8=True),
     *(
-        dataclasses.replace(
-            _depth(size, None, None), workload="depth in float32", dtype=jnp.float32
-        )
+        dataclasses.replace(_depth(size), workload="depth in float32", dtype=jnp.float32)
         for size in (256, 1024, 16384)
     ),
     *vectorized(
@@ -224,6 +218,6 @@ CASES = [
 # For a machine with no GPU.
 SMALL_CASES = [
     Decode("decode", "4 x 256", (32, 8), 128, 16, ((4, 256),)),
-    _uneven((1, 2003), (7, 57), flashinfer=None, target=None),
-    _depth(256, None, None),
+    _uneven((1, 2003), (7, 57)),
+    _depth(256),
 ]

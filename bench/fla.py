@@ -4,11 +4,12 @@ They get q, k and v already split and the gates already activated, which is thei
 """
 
 import importlib
-import importlib.util
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+
+from bench import pytorch
 
 
 class Activated(NamedTuple):
@@ -24,10 +25,7 @@ class Activated(NamedTuple):
 
 def obstacle(*, on_gpu: bool) -> str | None:
     """Says why FLA cannot run here, or returns None."""
-    if not on_gpu:
-        return "needs a GPU"
-    missing = [name for name in ("torch", "fla") if not importlib.util.find_spec(name)]
-    return "needs PyTorch and fla-core" if missing else None
+    return pytorch.obstacle("fla", "fla-core", on_gpu=on_gpu)
 
 
 def activate(batch: Any, lower_bound: float | None) -> Activated:
@@ -45,30 +43,26 @@ def activate(batch: Any, lower_bound: float | None) -> Activated:
 
 def decode(state: jax.Array, batch: Activated, *, layout: str) -> Any:
     """Updates `state` behind JAX's back, so it must be a copy that nothing else reads."""
-    torch = importlib.import_module("torch")
     kernels = importlib.import_module("fla.ops.kda.fused_recurrent")
-    *tokens, slots = map(torch.from_dlpack, batch)
+    *tokens, slots = pytorch.from_jax(batch)
     out, _ = kernels.fused_recurrent_kda_fwd(
         *tokens,
-        initial_state=torch.from_dlpack(state),
+        initial_state=pytorch.from_jax(state),
         ssm_state_indices=slots,
         state_v_first=layout == "vk",
         use_qk_l2norm_in_kernel=True,
     )
-    torch.cuda.synchronize()
-    return jnp.from_dlpack(out), state
+    return pytorch.to_jax(out), state
 
 
 def prefill(state: jax.Array, batch: Activated, *, bounded: bool) -> Any:
     """It has no pool, so `state` holds the requests' own, as "kv"."""
-    torch = importlib.import_module("torch")
-    with torch.no_grad():
+    with pytorch.load().no_grad():
         results = importlib.import_module("fla.ops.kda").chunk_kda(
-            *map(torch.from_dlpack, batch[:5]),
-            initial_state=torch.from_dlpack(state),
+            *pytorch.from_jax(batch[:5]),
+            initial_state=pytorch.from_jax(state),
             output_final_state=True,
             use_qk_l2norm_in_kernel=True,
             safe_gate=bounded,
         )
-    torch.cuda.synchronize()
-    return tuple(map(jnp.from_dlpack, results))
+    return pytorch.to_jax(tuple(results))

@@ -193,9 +193,9 @@ class Prefill(Kda):
         }
 
 
-def _decode(heads: tuple[int, int], size: int, fla_us: float | None = None) -> Decode:
-    case = Decode("KDA decode", f"{size}, heads {heads[0]}/{heads[1]}", heads, 128, None, size)
-    return dataclasses.replace(case, recorded=("FLA", fla_us) if fla_us else None, target=fla_us)
+def _decode(heads: tuple[int, int], size: int, target: float | None = None) -> Decode:
+    name = f"{size}, heads {heads[0]}/{heads[1]}"
+    return Decode("KDA decode", name, heads, 128, None, size, target=target)
 
 
 def _other(name: str, size: int = 32, **fields: Any) -> Decode:
@@ -208,12 +208,12 @@ def _prefill(name: str, size: int = 1, **fields: Any) -> Prefill:
     return dataclasses.replace(case, **fields)
 
 
-_RECORDED = {1: 3.4, 8: 12.6, 32: 46.5, 128: 182}
-LONG_PROMPT = _prefill("1 x 8192", recorded=("FLA", 1159))
+_TARGETS = {1: 3.4, 8: 12.6, 32: 46.5, 128: 182}
+LONG_PROMPT = _prefill("1 x 8192")
 
 CASES: list[Case] = [
-    *(_decode((32, 32), 2**n, _RECORDED.get(2**n)) for n in range(8)),
-    *(_decode(heads, size) for heads in ((64, 64), (8, 16), (16, 32)) for size in _RECORDED),
+    *(_decode((32, 32), 2**n, _TARGETS.get(2**n)) for n in range(8)),
+    *(_decode(heads, size) for heads in ((64, 64), (8, 16), (16, 32)) for size in _TARGETS),
     _other("pool of 64", 1, pool=64),
     _other("pool of 512", 8, pool=64),
     _other("bounded gate", lower_bound=-5.0),
@@ -224,7 +224,7 @@ CASES: list[Case] = [
     _other("K 64, V 256", head_dim=64, value_dim=256),
     _other("K 256, V 64", head_dim=256, value_dim=64),
     LONG_PROMPT,
-    _prefill("1 x 8192, bounded gate", lower_bound=-5.0, recorded=("FLA", 968)),
+    _prefill("1 x 8192, bounded gate", lower_bound=-5.0),
     _prefill("8 x 1024", 8),
     _prefill("64 x 128", 64),
 ]

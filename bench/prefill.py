@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import pallas_attn as pa
+from bench import flashinfer
 from bench.case import (
     Case,
     Contender,
@@ -18,6 +19,7 @@ from bench.case import (
     forced,
     gather,
     normal,
+    plain_matmul,
     random_cache,
     shuffled_table,
     vectorized,
@@ -91,8 +93,8 @@ class Prefill(Case):
         def packed(dense: jax.Array) -> jax.Array:
             return dense[live]
 
-        def peer(*steps: Any, is_floor: bool = False) -> Contender | str:
-            cudnn = dataclasses.replace(Contender(*steps), is_floor=is_floor, is_peer=True)
+        def peer(*steps: Any, **fields: Any) -> Contender | str:
+            cudnn = dataclasses.replace(Contender(*steps, **fields), is_peer=True)
             return cudnn if on_gpu else "needs a GPU"
 
         def ours(backend: Backend | None) -> Contender:
@@ -101,22 +103,24 @@ class Prefill(Case):
             return Contender(_paged(self.window, backend))
 
         found: dict[str, Contender | str] = {"ours": ours(None)}
+        floor = {"matmul": plain_matmul(self.flops)}
         if on_gpu:
             kernels: list[Backend] = [] if self.vectorized else ["triton"]
             found |= forced(ours, *kernels, tune_xla=self.page_size is None)
         if self.vectorized:
-            return found
+            return found | floor
+        found["FlashInfer"] = flashinfer.contender(
+            _for_flashinfer, window=self.window, on_gpu=on_gpu
+        )
         if self.page_size is None:
-            return found | {"cuDNN dense": peer(_cudnn, _padded, packed)}
-        if len(q_lens) == 1:
-            floor = functools.partial(_unmasked, round(self._seen.mean()))
-            return found | {"cuDNN unmasked": peer(cudnn_dense, floor, is_floor=True)}
-        if (q_lens == kv_lens).all():
-            return found | {
-                "packed": Contender(_packed, functools.partial(_pack, live)),
-                "cuDNN dense": peer(_cudnn_padded, _padded, packed),
-            }
-        return found | {"two calls": Contender(_two_calls, _apart, jnp.concatenate)}
+            found["cuDNN dense"] = peer(_cudnn, _padded, packed)
+        elif len(q_lens) > 1 and (q_lens == kv_lens).all():
+            found["packed"] = Contender(_packed, functools.partial(_pack, live))
+            # Its results are padded too, and thirty of them may not fit.
+            found["cuDNN dense"] = peer(_cudnn_padded, _padded, packed, repeats=7)
+        elif len(q_lens) > 1:
+            found["two calls"] = Contender(_two_calls, _apart, jnp.concatenate)
+        return found | floor
 
 
 @functools.cache  # Cases of one shape then share a program.
@@ -169,16 +173,16 @@ def _two_calls(apart: tuple[Any, ...]) -> list[jax.Array]:
     return [pa.paged_prefill(chunk, cache, *prompt), pa.paged_decode(rows, cache, *others)]
 
 
-def _unmasked(keys: int, inputs: Inputs) -> tuple[jax.Array, ...]:
-    return inputs.q[None], *(x[:, :keys] for x in _gather(inputs))
+def _for_flashinfer(inputs: Inputs) -> flashinfer.Arrays:
+    return flashinfer.convert(*inputs[:4], q_lens=jnp.diff(inputs.cu_q_lens))
 
 
 _HEADS, _K = (32, 4), 1024
 
 
-def _whole(size: int, peer: tuple[str, float], target: float) -> Prefill:
+def _whole(size: int, target: float) -> Prefill:
     name, requests = f"dense {size}", ((size, size),)
-    return Prefill("prefill", name, _HEADS, 64, None, requests, recorded=peer, target=target)
+    return Prefill("prefill", name, _HEADS, 64, None, requests, target=target)
 
 
 def _chunk(workload: str, q: int, kv: int, window: int | None, **fields: Any) -> Prefill:
@@ -201,18 +205,18 @@ def _beside_decode(chunk: int, rows: int, size: int) -> Prefill:
 
 
 CASES = [
-    _whole(1024, ("cuDNN", 21.9), 21),
-    _whole(2048, ("cuDNN", 56.9), 54),
-    _whole(4096, ("cuDNN", 178), 170),
-    _whole(8192, ("FlashInfer FA3", 595), 580),
+    _whole(1024, 21),
+    _whole(2048, 54),
+    _whole(4096, 170),
+    _whole(8192, 580),
     dataclasses.replace(
-        _whole(8192, ("FlashInfer FA3", 809), 809),
+        _whole(8192, 809),
         name="dense 8192, heads 32/8, D 128",
         heads=(32, 8),
         head_dim=128,
     ),
-    _chunk("prefill", 4096, 32768, None, recorded=("FlashInfer fmha_v2", 2127), target=2100),
-    _chunk("prefill", 4096, 32768, 4096, recorded=("FlashInfer fmha_v2", 339), target=330),
+    _chunk("prefill", 4096, 32768, None, target=2100),
+    _chunk("prefill", 4096, 32768, 4096, target=330),
     _prompts("mostly short", [4096, *[37, 201, 129, 64, 300, 77, 150, 91] * 4]),
     _prompts("balanced", [2048] * 4),
     _prompts("off page boundaries", [63, 65, 1023, 1025, 2047, 4097]),

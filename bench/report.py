@@ -6,12 +6,13 @@ from typing import Any
 
 from tabulate import tabulate
 
+from bench import case
 from scripts import marks
 
 ROOT = pathlib.Path(__file__).parents[1]
 CURRENT = ROOT / "bench/results/h100.json"
 
-_PAGED_PEERS = ("cuDNN paged", "XLA gather")
+_PAGED_PEERS = ("FlashInfer", "cuDNN paged", "XLA gather")
 _PEERS = (*_PAGED_PEERS, "cuDNN dense", "FLA", "FLA vk", "FLA kv")
 _HEADLINES = {
     ("prefill", "dense 4096", None): "Prefill 4096 tokens, head size 64",
@@ -34,6 +35,11 @@ _HEADLINES = {
 def key(row: dict[str, Any]) -> tuple[str, str, int | None]:
     """Returns what tells a row from all others."""
     return row["workload"], row["case"], row["page_size"]
+
+
+def label(row: dict[str, Any]) -> str:
+    """Returns the `Case.label` of a row."""
+    return case.label(*key(row))
 
 
 def save(results: dict[str, Any], path: pathlib.Path) -> None:
@@ -83,11 +89,8 @@ def render(results: dict[str, Any]) -> str:
 
 
 def _best_peer(row: dict[str, Any], names: tuple[str, ...]) -> tuple[float, str] | None:
-    """Returns the time and name of the fastest among `names` and the recorded peer."""
+    """Returns the time and name of the fastest among `names`."""
     peers = [(row["times"][name]["us"], name) for name in names if name in row["times"]]
-    if row["recorded_peer"]:
-        name, us = row["recorded_peer"]
-        peers.append((us, f"{name} (recorded)"))
     return min(peers, default=None)
 
 
@@ -96,12 +99,9 @@ def _cells(row: dict[str, Any], *, paged: bool) -> dict[str, str]:
     cells = {"case": row["case"]} | ({"page": str(row["page_size"] or "-")} if paged else {})
     for name, us in times.items():
         cells[name] = f"{us:.1f}" + (f" ({row['flops'] / us / 1e6:.0f})" if row["flops"] else "")
-    if row["recorded_peer"]:
-        name, us = row["recorded_peer"]
-        cells["recorded peer"] = f"{us:g} {name}"
     if row["target_us"]:
         cells["target"] = f"{row['target_us']:g}"
-    if best := _best_peer(row, _PEERS):
+    if "ours" in times and (best := _best_peer(row, _PEERS)):
         cells["speed-up"] = f"{best[0] / times['ours']:.2f}x"
     return cells
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import pallas_attn as pa
+from bench import flashinfer
 from bench.case import (
     Case,
     Contender,
@@ -75,6 +76,7 @@ class Sparse(Case):
         raced = self.workload == "sparse"
         if on_gpu:
             found |= forced(on, "mosaic", "triton", tune_xla=raced)
+        found["FlashInfer"] = flashinfer.contender(_for_flashinfer, on_gpu=on_gpu)
         if raced:
             found["XLA gather"] = Contender(_xla_gather, is_peer=True)
         return found | {"read": plain_read(self.live_bytes)}
@@ -84,11 +86,25 @@ def _ours(inputs: Inputs, **options: Any) -> jax.Array:
     return pa.sparse_decode(*inputs, **options)
 
 
+def _places(inputs: Inputs) -> tuple[jax.Array, jax.Array]:
+    """Returns each selected token's page and offset. It takes every index to be valid."""
+    columns, offsets = divmod(inputs.indices, inputs.cache.page_size)
+    return inputs.page_table[inputs.request_ids[:, None], columns], offsets
+
+
+def _for_flashinfer(inputs: Inputs) -> flashinfer.Arrays:
+    """Makes each token a page, and each selection a row of the page table."""
+    (pages, offsets), (rows, selected) = _places(inputs), inputs.indices.shape
+    table = pages * inputs.cache.page_size + offsets
+    arrays = flashinfer.convert(inputs.q, inputs.cache, table, jnp.full(rows, selected), 1)
+    kv, scales = jax.tree.map(
+        lambda x: x.swapaxes(1, 2).reshape(-1, 2, 1, *x.shape[3:]), (arrays.kv, arrays.scales)
+    )
+    return arrays._replace(kv=kv, scales=scales)
+
+
 def _xla_gather(inputs: Inputs) -> jax.Array:
-    """Takes every index to be valid."""
-    q, cache, table, indices, request_ids = inputs
-    columns, offsets = divmod(indices, cache.page_size)
-    pages = table[request_ids[:, None], columns]
+    (q, cache, *_), (pages, offsets) = inputs, _places(inputs)
     k, v = cache.k[pages, offsets], cast(jax.Array, cache.v)[pages, offsets]
     grouped = q.reshape(len(q), k.shape[2], -1, q.shape[2])
     scores = jnp.einsum("rhgd,rshd->rhgs", grouped, k, preferred_element_type=jnp.float32)
@@ -96,9 +112,9 @@ def _xla_gather(inputs: Inputs) -> jax.Array:
     return jnp.einsum("rhgs,rshd->rhgd", weights.astype(q.dtype), v).reshape(q.shape)
 
 
-def _sparse(rows: int, flashinfer: float, target: float) -> Sparse:
-    case = Sparse("sparse", f"{rows} x 2051 of 8192", (6, 1), 256, 784, rows, 2051, 8192)
-    return dataclasses.replace(case, recorded=("FlashInfer", flashinfer), target=target)
+def _sparse(rows: int, target: float) -> Sparse:
+    name = f"{rows} x 2051 of 8192"
+    return Sparse("sparse", name, (6, 1), 256, 784, rows, 2051, 8192, target=target)
 
 
 def _other(rows: int, heads: tuple[int, int], head_dim: int, *, fp8: bool = False) -> Sparse:
@@ -108,10 +124,10 @@ def _other(rows: int, heads: tuple[int, int], head_dim: int, *, fp8: bool = Fals
 
 
 CASES = [
-    _sparse(1, 11.2, 8),
-    _sparse(4, 13.3, 10),
-    _sparse(8, 17.7, 14),
-    _sparse(16, 23.4, 19),
+    _sparse(1, 8),
+    _sparse(4, 10),
+    _sparse(8, 14),
+    _sparse(16, 19),
     _other(128, (16, 2), 256),
     _other(32, (32, 8), 128),
     _other(32, (64, 8), 64),

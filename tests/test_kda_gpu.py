@@ -140,7 +140,7 @@ def test_pool_64_times_larger_takes_the_same_time(kernel, size):
 
 @pytest.mark.alone
 def test_prefill_is_10_times_faster_than_a_scan():
-    from bench.__main__ import compile_case, run_case
+    from bench.runner import compile_case, run_case
 
     programs = compile_case(kda.LONG_PROMPT, on_gpu=True, only=("ours", "token scan"))
     for clock, in_kernels in {"in kernels": True, "by the wall clock": False}.items():

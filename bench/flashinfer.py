@@ -1,0 +1,213 @@
+"""FlashInfer's attention kernels, called on JAX's arrays through PyTorch.
+
+Each case tries every kernel that may serve it, and FA2 with several splits. They plan on the host,
+which is not timed. Dependent launches are off, since kernels that overlap would be counted twice.
+"""
+
+import dataclasses
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import pallas_attn as pa
+from bench import pytorch
+from bench.case import Contender
+
+_WORKSPACE_BYTES = 2**29
+_BLOCKS = (64, 128, 132, 256, 264, 396, 528, 1056)  # FA2's splits aim at grids of these sizes.
+
+
+class Arrays(NamedTuple):
+    """A batch in FlashInfer's form. It serves as JAX's arrays, and then as PyTorch's."""
+
+    q: Any  # [N, Hq, D]
+    kv: Any  # [pages, 2, page size, Hkv, D]
+    scales: Any  # The same without D, or None.
+    page_table: Any
+    kv_lens: Any
+    q_lens: Any
+
+
+def convert(q: Any, cache: pa.PagedKVCache, table: Any, kv_lens: Any, q_lens: Any) -> Arrays:
+    """Joins K and V. PyTorch takes FP8 as bytes."""
+    kv, scales = jnp.stack([cache.k, jnp.asarray(cache.v)], axis=1), None
+    if cache.k_scale is not None and cache.v_scale is not None:
+        scales = jnp.stack([cache.k_scale.mT, cache.v_scale.mT], axis=1)
+    kv = kv.view(jnp.uint8) if kv.itemsize == 1 else kv
+    q_lens = jnp.full(len(table), q_lens, jnp.int32)
+    return Arrays(q.reshape(-1, *q.shape[-2:]), kv, scales, table, kv_lens, q_lens)
+
+
+def contender(
+    prepare: Callable[[Any], Arrays],
+    unpack: Callable[[Any], Any] = lambda out: out,
+    *,
+    window: int | None = None,
+    on_gpu: bool,
+) -> Contender | str:
+    """Returns the column, or why there is none."""
+    if why := pytorch.obstacle("flashinfer", "flashinfer-python", on_gpu=on_gpu):
+        return why
+    settings = functools.partial(_settings, window=window)
+    return Contender(settings, prepare, unpack, is_peer=True, is_jax=False, tunes=True)
+
+
+Kernel = Callable[[Arrays], Any]
+
+
+def _settings(arrays: Arrays, window: int | None) -> dict[str, Callable[[Arrays], jax.Array]]:
+    batch = _Batch(_to_torch(arrays), window)
+    plans: dict[str, Callable[[], Kernel]] = {"FA2": functools.partial(batch.paged, "fa2")}
+    if batch.q_lens.max() <= 8:
+        plans["FA2, unsplit"] = functools.partial(batch.paged, "fa2", disable_split_kv=True)
+        for pages in batch.split_sizes():
+            plan = functools.partial(batch.paged, "fa2", fixed_split_size=pages)
+            plans[f"FA2, splits of {pages * batch.page_size}"] = plan
+    if arrays.kv.dtype == arrays.q.dtype:
+        plans["FA3"] = functools.partial(batch.paged, "fa3")
+        if window is None:
+            plans["persistent"] = batch.persistent
+        if len(arrays.kv) == 1:
+            plans["FA3, contiguous"] = batch.contiguous
+        elif batch.page_size >= 16:
+            plans |= {"fmha_v2": batch.fmha_v2} if batch.causal else {"XQA": batch.xqa}
+    return {name: functools.partial(_call, functools.cache(plan)) for name, plan in plans.items()}
+
+
+def _call(plan: Callable[[], Kernel], arrays: Arrays) -> jax.Array:
+    return pytorch.to_jax(plan()(_to_torch(arrays)))
+
+
+def _to_torch(arrays: Arrays) -> Arrays:
+    arrays = pytorch.from_jax(arrays)
+    fp8 = pytorch.load().float8_e4m3fn
+    return arrays._replace(kv=arrays.kv.view(fp8)) if arrays.kv.itemsize == 1 else arrays
+
+
+@dataclasses.dataclass(frozen=True)
+class _Batch:
+    """Plans one batch for each kernel."""
+
+    arrays: Arrays
+    window: int | None
+
+    @functools.cached_property
+    def q_lens(self) -> np.ndarray:
+        return self.arrays.q_lens.cpu().numpy()
+
+    @functools.cached_property
+    def kv_lens(self) -> np.ndarray:
+        return self.arrays.kv_lens.cpu().numpy()
+
+    @property
+    def page_size(self) -> int:
+        return self.arrays.kv.shape[2]
+
+    @property
+    def causal(self) -> bool:
+        return bool(self.q_lens.max() > 1)
+
+    def split_sizes(self) -> list[int]:
+        """Returns the splits worth trying, in pages."""
+        work, unit = int(self.kv_lens.sum()) * self._shape[1], max(self.page_size, 16)
+        sizes = {-(-work // (blocks * unit)) * unit for blocks in _BLOCKS}
+        return [size // self.page_size for size in sorted(sizes) if size < self.kv_lens.max()]
+
+    def paged(self, backend: str, **splits: Any) -> Kernel:
+        wrapper = self._library.BatchPrefillWithPagedKVCacheWrapper(
+            self._workspace(), backend=backend
+        )
+        wrapper.plan(
+            *self._page_lists(),
+            self._tensor((self.kv_lens - 1) % self.page_size + 1),
+            *self._shape,
+            self.page_size,
+            window_left=self._window_left,
+            use_token_head_sf=self.arrays.scales is not None,
+            **self._options | splits,
+        )
+
+        def run(x: Arrays) -> Any:
+            scales = None if x.scales is None else x.scales.unbind(1)
+            return wrapper.run(x.q, x.kv, kv_cache_sf=scales, enable_pdl=False)
+
+        return run
+
+    def contiguous(self) -> Kernel:
+        wrapper = self._library.BatchPrefillWithRaggedKVCacheWrapper(
+            self._workspace(), backend="fa3"
+        )
+        offsets = map(self._offsets, (self.q_lens, self.kv_lens))
+        wrapper.plan(*offsets, *self._shape, window_left=self._window_left, **self._options)
+        return lambda x: wrapper.run(x.q, *x.kv[0], enable_pdl=False)
+
+    def persistent(self) -> Kernel:
+        wrapper, lens = self._library.BatchAttention(), self.arrays.kv_lens
+        sizes = *self._shape, self._shape[-1], self.page_size
+        wrapper.plan(*self._page_lists(), lens, *sizes, **self._options)
+        return lambda x: wrapper.run(x.q, x.kv)[0]
+
+    def xqa(self) -> Kernel:
+        workspace, longest = self._workspace(), int(self.kv_lens.max())
+        return lambda x: self._library.decode.xqa_batch_decode_with_kv_cache(
+            x.q, x.kv, workspace, x.page_table, x.kv_lens, longest, self._scale, enable_pdl=False
+        )
+
+    def fmha_v2(self) -> Kernel:
+        options = {
+            "workspace_buffer": self._workspace(),
+            "max_q_len": int(self.q_lens.max()),
+            "max_kv_len": int(self.kv_lens.max()),
+            "bmm1_scale": self._scale,
+            "bmm2_scale": 1.0,
+            "batch_size": len(self.q_lens),
+            "cum_seq_lens_q": self._offsets(self.q_lens),
+            "cum_seq_lens_kv": self._offsets(self.kv_lens),
+            "mask_mode": "sliding_window" if self.window else "causal",
+            "window_left": self._window_left,
+        }
+        return lambda x: self._library.prefill.trtllm_fmha_v2_prefill(
+            (x.q, x.kv), "Q_PAGED_KV_NHD", seq_lens=x.kv_lens, block_tables=x.page_table, **options
+        )
+
+    @property
+    def _library(self) -> Any:
+        return importlib.import_module("flashinfer")
+
+    @property
+    def _shape(self) -> tuple[int, int, int]:
+        """Query heads, KV heads and their size."""
+        return self.arrays.q.shape[1], *self.arrays.kv.shape[3:]
+
+    @property
+    def _scale(self) -> float:
+        return self._shape[-1] ** -0.5
+
+    @property
+    def _window_left(self) -> int:
+        return (self.window or 0) - 1
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        q, kv = self.arrays[:2]
+        return {"causal": self.causal, "q_data_type": q.dtype, "kv_data_type": kv.dtype}
+
+    def _page_lists(self) -> tuple[Any, Any, Any]:
+        """Returns the offsets of each request's queries and pages, and the pages."""
+        table, pages = self.arrays.page_table.cpu().numpy(), -(-self.kv_lens // self.page_size)
+        used = table[np.arange(table.shape[1]) < pages[:, None]]
+        return self._offsets(self.q_lens), self._offsets(pages), self._tensor(used)
+
+    def _workspace(self) -> Any:
+        return self.arrays.q.new_zeros(_WORKSPACE_BYTES, dtype=pytorch.load().uint8)
+
+    def _offsets(self, sizes: np.ndarray) -> Any:
+        return self._tensor(np.cumsum([0, *sizes]))
+
+    def _tensor(self, integers: np.ndarray) -> Any:
+        return self.arrays.kv_lens.new_tensor(integers)
