@@ -98,7 +98,7 @@ class Decode(Case):
 
         no_cudnn = "needs a GPU" if not on_gpu else "takes no FP8 cache" if self.fp8 else None
         found["FlashInfer"] = flashinfer.contender(_for_flashinfer, self._unpack, on_gpu=on_gpu)
-        found["cuDNN paged"] = no_cudnn or Contender(_cudnn_paged, _with_q_lens, is_peer=True)
+        found["cuDNN paged"] = no_cudnn or Contender(_cudnn_paged, _for_cudnn, is_peer=True)
         found["cuDNN dense"] = no_cudnn or Contender(cudnn_dense, _gather, is_peer=True)
         padded = 4 * len(self.lens) * int(self.lens.max()) * self.heads[1] * self.head_dim
         too_large = f"would gather {padded / 2**30:.0f} GiB" if padded > _MAX_GATHER_BYTES else None
@@ -147,8 +147,11 @@ def _xla_gather(inputs: Inputs) -> jax.Array:
     return jnp.einsum("bthgs,bshd->bthgd", weights.astype(q.dtype), v).reshape(q.shape)
 
 
-def _with_q_lens(inputs: Inputs) -> tuple[Inputs, jax.Array]:
-    return inputs, jnp.ones_like(inputs.kv_lens)
+def _for_cudnn(inputs: Inputs) -> tuple[Inputs, jax.Array]:
+    """Adds query lengths, and spare pages: JAX's binding wants one for each entry of the table."""
+    spare = [(0, inputs.page_table.size - len(inputs.cache.k)), *[(0, 0)] * 3]
+    cache = jax.tree.map(lambda pool: jnp.pad(pool, spare), inputs.cache)
+    return inputs._replace(cache=cache), jnp.ones_like(inputs.kv_lens)
 
 
 def _cudnn_paged(prepared: tuple[Inputs, jax.Array]) -> Any:

@@ -120,7 +120,7 @@ class _Batch:
 
     def paged(self, backend: str, **splits: Any) -> Kernel:
         wrapper = self._library.BatchPrefillWithPagedKVCacheWrapper(
-            self._workspace(), backend=backend
+            self._workspace, backend=backend
         )
         wrapper.plan(
             *self._page_lists(),
@@ -134,14 +134,13 @@ class _Batch:
 
         def run(x: Arrays) -> Any:
             scales = None if x.scales is None else x.scales.unbind(1)
-            return wrapper.run(x.q, x.kv, kv_cache_sf=scales, enable_pdl=False)
+            out = x.q.new_empty(x.q.shape)  # One that it made itself would be zeroed first.
+            return wrapper.run(x.q, x.kv, out=out, kv_cache_sf=scales, enable_pdl=False)
 
         return run
 
     def contiguous(self) -> Kernel:
-        wrapper = self._library.BatchPrefillWithRaggedKVCacheWrapper(
-            self._workspace(), backend="fa3"
-        )
+        wrapper = self._library.BatchPrefillWithRaggedKVCacheWrapper(self._workspace, backend="fa3")
         offsets = map(self._offsets, (self.q_lens, self.kv_lens))
         wrapper.plan(*offsets, *self._shape, window_left=self._window_left, **self._options)
         return lambda x: wrapper.run(x.q, *x.kv[0], enable_pdl=False)
@@ -153,14 +152,15 @@ class _Batch:
         return lambda x: wrapper.run(x.q, x.kv)[0]
 
     def xqa(self) -> Kernel:
-        workspace, longest = self._workspace(), int(self.kv_lens.max())
+        workspace = self._workspace.new_zeros(_WORKSPACE_BYTES)  # It holds counters.
+        longest = int(self.kv_lens.max())
         return lambda x: self._library.decode.xqa_batch_decode_with_kv_cache(
             x.q, x.kv, workspace, x.page_table, x.kv_lens, longest, self._scale, enable_pdl=False
         )
 
     def fmha_v2(self) -> Kernel:
         options = {
-            "workspace_buffer": self._workspace(),
+            "workspace_buffer": self._workspace,
             "max_q_len": int(self.q_lens.max()),
             "max_kv_len": int(self.kv_lens.max()),
             "bmm1_scale": self._scale,
@@ -203,8 +203,9 @@ class _Batch:
         used = table[np.arange(table.shape[1]) < pages[:, None]]
         return self._offsets(self.q_lens), self._offsets(pages), self._tensor(used)
 
+    @functools.cached_property
     def _workspace(self) -> Any:
-        return self.arrays.q.new_zeros(_WORKSPACE_BYTES, dtype=pytorch.load().uint8)
+        return self.arrays.q.new_empty(_WORKSPACE_BYTES, dtype=pytorch.load().uint8)
 
     def _offsets(self, sizes: np.ndarray) -> Any:
         return self._tensor(np.cumsum([0, *sizes]))

@@ -1,35 +1,23 @@
 """Results as Markdown. `python -m bench.report` writes the current run into the docs."""
 
+import collections
 import json
 import pathlib
+import statistics
 from typing import Any
 
 from tabulate import tabulate
 
-from bench import case
+from bench import case, chart
 from scripts import marks
 
 ROOT = pathlib.Path(__file__).parents[1]
 CURRENT = ROOT / "bench/results/h100.json"
+CHART = ROOT / "docs/speed.svg"
 
-_PAGED_PEERS = ("FlashInfer", "cuDNN paged", "XLA gather")
-_PEERS = (*_PAGED_PEERS, "cuDNN dense", "FLA", "FLA vk", "FLA kv")
-_HEADLINES = {
-    ("prefill", "dense 4096", None): "Prefill 4096 tokens, head size 64",
-    ("prefill", "dense 8192, heads 32/8, D 128", None): "Prefill 8192, head size 128",
-    ("prefill", "4096 over 32768", 64): "Prefill 4096 over 32768 paged keys",
-    ("decode", "1 x 1024", 16): "Decode 1 request of 1024 keys, bf16",
-    ("decode", "1 x 32768", 16): "Decode 1 of 32768, bf16",
-    ("decode", "64 x 4096", 16): "Decode 64 of 4096, bf16",
-    ("decode", "256 x 1024", 16): "Decode 256 of 1024, bf16",
-    ("uneven", "200003 + 199 x 257", 128): "Decode 1 of 200003 beside 199 of 257, FP8",
-    ("depth", "1 x 16384", 64): "Decode 1 of 16384, fp16, head size 256",
-    ("sparse", "1 x 2051 of 8192", 784): "Sparse decode, 1 row of 2051 keys",
-    ("sparse", "16 x 2051 of 8192", 784): "Sparse decode, 16 rows",
-    ("KDA decode", "1, heads 32/32", None): "KDA decode, 1 request",
-    ("KDA decode", "128, heads 32/32", None): "KDA decode, 128 requests",
-    ("KDA prefill", "1 x 8192", None): "KDA prefill 8192, in XLA",
-}
+_PEERS = ("FlashInfer", "cuDNN paged", "cuDNN dense", "XLA gather", "FLA", "FLA vk", "FLA kv")
+_TIE, _TIE_US = 0.03, 0.5  # A gap under either is a tie.
+_MOST_BEHIND = 1.1  # What an off-table case may take, over the best peer's time.
 
 
 def key(row: dict[str, Any]) -> tuple[str, str, int | None]:
@@ -88,34 +76,63 @@ def render(results: dict[str, Any]) -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def _best_peer(row: dict[str, Any], names: tuple[str, ...]) -> tuple[float, str] | None:
-    """Returns the time and name of the fastest among `names`."""
-    peers = [(row["times"][name]["us"], name) for name in names if name in row["times"]]
-    return min(peers, default=None)
+def verdict(ours: float, theirs: float) -> str:
+    """Returns "faster", "tie" or "slower"."""
+    if abs(ours - theirs) < max(_TIE * theirs, _TIE_US):
+        return "tie"
+    return "faster" if ours < theirs else "slower"
+
+
+def _race(row: dict[str, Any]) -> chart.Bar | None:
+    """Returns our time beside the best peer's, if both ran."""
+    times = {name: timing["us"] for name, timing in row["times"].items()}
+    if "ours" not in times or not (peers := [name for name in _PEERS if name in times]):
+        return None
+    ours, peer = times["ours"], min(peers, key=times.__getitem__)
+    return chart.Bar(label(row), ours, times[peer], peer, verdict(ours, times[peer]))
+
+
+def _against_target(row: dict[str, Any]) -> str:
+    ours, target = row["times"]["ours"]["us"], row["target_us"]
+    return "met" if ours <= target else "tie" if verdict(ours, target) == "tie" else "missed"
 
 
 def _cells(row: dict[str, Any], *, paged: bool) -> dict[str, str]:
-    times = {name: timing["us"] for name, timing in row["times"].items()}
     cells = {"case": row["case"]} | ({"page": str(row["page_size"] or "-")} if paged else {})
-    for name, us in times.items():
-        cells[name] = f"{us:.1f}" + (f" ({row['flops'] / us / 1e6:.0f})" if row["flops"] else "")
-    if row["target_us"]:
-        cells["target"] = f"{row['target_us']:g}"
-    if "ours" in times and (best := _best_peer(row, _PEERS)):
-        cells["speed-up"] = f"{best[0] / times['ours']:.2f}x"
+    for name, timing in row["times"].items():
+        rate = f" ({row['flops'] / timing['us'] / 1e6:.0f})" if row["flops"] else ""
+        kernel = timing.get("setting", "").partition(",")[0]
+        cells[name] = f"{timing['us']:.1f}{rate} {kernel}".rstrip()
+    if row["target_us"] and "ours" in row["times"]:
+        cells["target"] = f"{row['target_us']:g} {_against_target(row)}"
+    if race := _race(row):
+        cells["speed-up"] = f"{race.theirs / race.ours:.2f}x"
     return cells
 
 
+def bars(results: dict[str, Any]) -> list[chart.Bar]:
+    """Returns what the chart shows: every case that has a target."""
+    return [race for row in results["rows"] if row["target_us"] and (race := _race(row))]
+
+
 def headline(results: dict[str, Any]) -> str:
-    """Returns the README's table: a few cases, each beside the best peer that does the same job."""
-    cells = []
-    for row in results["rows"]:
-        name = _HEADLINES.get(key(row))
-        if name and (best := _best_peer(row, _PAGED_PEERS if row["page_size"] else _PEERS)):
-            us, peer = best
-            cells.append((name, f"{row['times']['ours']['us']:.1f}", f"{us:.1f}", peer))
-    headers = ("Case", "pallas_attn", "Best peer", "Which")
-    return tabulate(cells, headers, tablefmt="github", disable_numparse=True) + "\n"
+    """Returns how the cases with a target fared, and those off the table, naming each loss."""
+    aimed = {label(row): _against_target(row) for row in results["rows"] if row["target_us"]}
+    counts = collections.Counter(aimed.values())
+    others = [row for row in results["rows"] if row["workload"].startswith("off-table")]
+    races = list(filter(None, map(_race, others)))
+    behind = [race for race in races if race.ours > _MOST_BEHIND * race.theirs]
+    speed_ups = [race.theirs / race.ours for race in races]
+    lines = [
+        f"- Of {len(aimed)} cases with a target, {counts['met']} meet it, {counts['tie']} tie "
+        f"with it and {counts['missed']} miss it.",
+        *(f"  - {name} misses it." for name, result in aimed.items() if result == "missed"),
+        f"- On {len(races)} other shapes, the speed-up over the best peer is "
+        f"{min(speed_ups):.2f}x to {max(speed_ups):.2f}x, with a geometric mean of "
+        f"{statistics.geometric_mean(speed_ups):.2f}x.",
+        *(f"  - {x.label} is {x.ours / x.theirs - 1:.0%} behind {x.peer}." for x in behind),
+    ]
+    return "\n".join(lines) + "\n"
 
 
 def model_headline(results: dict[str, Any]) -> str:
@@ -149,3 +166,5 @@ def current_pages() -> dict[pathlib.Path, str]:
 if __name__ == "__main__":
     for path, text in current_pages().items():
         path.write_text(text)
+    run = json.loads(CURRENT.read_text())
+    chart.draw(bars(run), run["device"], CHART)

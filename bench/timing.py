@@ -15,6 +15,7 @@ import numpy as np
 _ROTATION_BYTES = 256 * 2**20
 REPEATS = 30
 _TRIALS = 5  # Calls that decide whether a setting is the fastest.
+_CPP_TYPES = re.compile("[<(]|(?<=[a-z])I[LN]")  # Where they start in a name, plain or mangled.
 _TOLERANCE = 1e-2  # Relative L2 error of a request or a packed token. bfloat16 rounding gives 3e-3.
 
 
@@ -82,7 +83,7 @@ def _profile(rotation: _Rotation, repeats: int) -> tuple[Timing, list[Any]]:
     _, runs = cupti.measure(rotation, aggregate=False, iterations=repeats)()
     kernels: dict[str, float] = {}
     for launches in zip(*runs, strict=True):
-        name = re.split("[<(]", launches[0][0].removeprefix("void "))[0]  # Without C++'s types.
+        name = _CPP_TYPES.split(launches[0][0].removeprefix("void "))[0]
         us = 1e3 * statistics.median(ms for _, ms in launches)
         kernels[name] = round(kernels.get(name, 0) + us, 2)
     return Timing.of([1e3 * sum(ms for _, ms in run) for run in runs], kernels), rotation.results

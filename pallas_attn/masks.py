@@ -18,6 +18,12 @@ def cdiv(a: jax.Array, b: jax.Array | int) -> jax.Array:
     return lax.div(a + (b - 1), b)
 
 
+def divide(a: jax.Array, b: jax.Array | int) -> tuple[jax.Array, jax.Array]:
+    """Returns `divmod` of a non-negative integer, likewise."""
+    quotient = lax.div(a, b)
+    return quotient, a - quotient * b
+
+
 def within(x: jax.Array, start: jax.Array | int, stop: jax.Array | int) -> jax.Array:
     """Says where `start <= x < stop`."""
     return (x >= start) & (x < stop)

@@ -18,8 +18,8 @@ NO_LOGIT = float(jnp.finfo(jnp.float32).min)
 # are at most 1, by 2^14 first, and queries too, once each row's largest is near 1.
 FLOAT16_BOOST = 14
 
-# tanh(y) / y as a series in y^2, highest power first. It is good to float32 for |y| < 1/2.
-TANH_SERIES = (21844 / 6081075, -1382 / 155925, 62 / 2835, -17 / 315, 2 / 15, -1 / 3, 1.0)
+# With per-token V scales, weights count in a unit for each row. Its boosted inverse is a float32.
+LEAST_UNIT = 2.0**-100
 
 # Spreads one value per row over an array's columns. A kernel adds its register layout.
 PerRow = Callable[[jax.Array, jax.Array], jax.Array]

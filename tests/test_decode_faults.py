@@ -148,11 +148,8 @@ def test_value_scales_far_apart(backend):
 
 @compiled_backends
 @pytest.mark.parametrize("large", [1e16, 1e25])
-def test_large_value_survives_a_maximum_that_keeps_rising(backend, large, request):
+def test_large_value_survives_a_maximum_that_keeps_rising(backend, large):
     """Every tile rescales a sum that its own values are far too small to change."""
-    if backend == "mosaic" and large > 1e16:
-        reason = "V scales this far apart are past Mosaic's limit, which docs/cache.md gives"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
 
     def keys(rng, positions, shape):
         return positions[:, None, None] * np.full(shape, 1e-5)

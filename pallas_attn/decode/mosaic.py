@@ -1,6 +1,6 @@
 """Paged and sparse decode in Mosaic GPU: an attention kernel, and a merge kernel if it may split.
 
-The attention grid is (worker, KV head, block of 64 query rows), with one block on each core for
+The attention grid is (worker, KV head, block of query rows), with one block on each core for
 the whole launch. A block's warpgroups all walk their worker's pieces and tiles in the same order:
 
     attender  loads a piece's queries, runs the online softmax, and stores the result
@@ -27,8 +27,8 @@ from pallas_attn.call import Operands, Options, Results, operand_dtype
 from pallas_attn.decode import tiling
 from pallas_attn.decode.mosaic_merge import merge_pieces
 from pallas_attn.decode.schedule import Balanced, Piece, Schedule, Tables
-from pallas_attn.decode.tiling import BLOCK_Q
-from pallas_attn.hopper import finish, pages, registers, selected
+from pallas_attn.decode.tiling import DEPTH, Tiling
+from pallas_attn.hopper import finish, loops, pages, registers, selected, swapped
 from pallas_attn.hopper.attend import Attender, stage_queries
 from pallas_attn.hopper.launch import launch, run_roles
 from pallas_attn.hopper.pages import PageStream, Tile
@@ -38,9 +38,7 @@ from pallas_attn.hopper.selected import SelectedStream
 from pallas_attn.softmax import State
 
 Carry = TypeVar("Carry")
-
-# Two tiles each of K and V keep memory busy. With more in flight, reads get slower.
-_DEPTH = 2
+FUSE = True
 
 
 def decode(
@@ -60,21 +58,26 @@ def _attend(options: Options, schedule: Schedule, operands: Operands, tables: Ta
     spec, q = options.spec, operands.q
     size, q_len, num_q_heads, head_dim = q.shape
     rows, dtype, sparse = q_len * num_q_heads, operand_dtype(spec, q.dtype), operands.selection
-    block_kv = min(schedule.batch.block_kv, tiling.block_kv(spec))  # A plan may be another cache's.
+    shape = tiling.choose(spec, num_q_heads, q_len)
+    block_kv = min(schedule.batch.block_kv, shape.block_kv)  # A plan may be another cache's.
     if sparse:
-        buffers = selected.declare(spec, operands.cache, block_kv, dtype, depth=_DEPTH)
+        buffers = selected.declare(spec, operands.cache, block_kv, dtype, depth=DEPTH)
     else:
-        buffers = pages.declare(spec, operands.cache, block_kv, depth=_DEPTH, wide_depth=1)
+        wide_depth = 2 if shape.overlap else 1
+        buffers = pages.declare(spec, operands.cache, block_kv, depth=DEPTH, wide_depth=wide_depth)
+    q_tile = swizzled((shape.block_q, head_dim), dtype)
+    swaps = swapped.declare(q_tile, block_kv) if shape.swapped else None
 
     def paged_decode(inputs: tuple[Operands, Tables], results: Results, scratch: Any) -> None:
-        (refs, tables), (q_smem, buffers) = inputs, scratch
+        (refs, tables), (q_smem, swaps, buffers) = inputs, scratch
         layer = tuple(ref[()] for ref in refs.layer)
         parts = spec, refs.cache, refs.page_table, layer, lax.axis_index("head"), buffers
         stream = PageStream(*parts)
         if sparse:
             interpret = options.target.interpret
             stream = SelectedStream(*parts, selection_gmem=refs.selection, interpret=interpret)
-        block = _Block(options, schedule, refs, tables, results, stream, q_smem, num_q_heads)
+        in_memory = refs, tables, results, stream, q_smem, swaps
+        block = _Block(options, schedule, shape, num_q_heads, *in_memory)
         if buffers.widened:
             run_roles([block.attender, block.loader, block.widener], registers=(256, 80, 168))
         else:
@@ -86,12 +89,8 @@ def _attend(options: Options, schedule: Schedule, operands: Operands, tables: Ta
         paged_decode,
         (operands._replace(q=q), tables),
         outputs=Results.declare(options, q, partial_rows),
-        scratch=(swizzled((BLOCK_Q, head_dim), dtype), buffers),
-        grid={
-            "worker": schedule.num_workers,
-            "head": spec.num_kv_heads,
-            "rows": tiling.num_row_blocks(spec, num_q_heads, q_len),
-        },
+        scratch=(q_tile, swaps, buffers),
+        grid={"worker": schedule.num_workers, "head": spec.num_kv_heads, "rows": shape.row_blocks},
         num_roles=3 if buffers.widened else 2,
         target=options.target,
     )
@@ -103,12 +102,14 @@ class _Block:
 
     options: Options
     schedule: Schedule
+    tiling: Tiling
+    num_q_heads: int
     refs: Operands
     tables: Tables
     results: Results
     stream: PageStream
     q_smem: Any
-    num_q_heads: int
+    swaps: swapped.Buffers | None
 
     def loader(self) -> None:
         def load(piece: Piece, step: jax.Array) -> None:
@@ -135,54 +136,63 @@ class _Block:
     def attender(self) -> None:
         options, refs, interpret = self.options, self.refs, self.options.target.interpret
         q_len, group = self.schedule.batch.q_len, self.num_q_heads // options.spec.num_kv_heads
-        index = lax.axis_index("rows") * BLOCK_Q + registers.iota((BLOCK_Q,), 0, registers.ROWS)
+        kind: Any = swapped.SwappedAttender if self.swaps else Attender
+        own_smem = {"buffers": self.swaps} if self.swaps else {}
+        add_tiles = loops.overlapped if self.tiling.overlap else loops.in_turn
+        block_q, fused = (
+            self.tiling.block_q,
+            FUSE and self.tiling.overlap and options.soft_cap is None,
+        )
+        index = registers.iota((block_q,), 0, kind.layout.reduce(1))
+        index += lax.axis_index("rows") * block_q
         tokens, heads = lax.div(index, group), self.stream.head * group + lax.rem(index, group)
         rows = jnp.where(tokens < q_len, tokens * self.num_q_heads + heads, -1)
         scale = self.stream.score_scale(options.scale, refs.scale)
 
         def attend(piece: Piece, step: jax.Array) -> None:
             q_gmem = refs.q.at[piece.request]
-            q = gather_rows(q_gmem, jnp.maximum(rows, 0), registers.WIDE, interpret=interpret)
+            q = gather_rows(q_gmem, jnp.maximum(rows, 0), kind.q_layout, interpret=interpret)
 
             def visible(token: jax.Array | int) -> tuple[jax.Array, jax.Array]:
                 start, stop = masks.visible_keys(piece.kv_len, q_len, token, options.window)
                 return jnp.maximum(start, piece.start), jnp.minimum(stop, piece.stop)
 
-            attender = Attender(
+            attender = kind(
                 self.stream,
                 self.q_smem,
-                scale=stage_queries(q, self.q_smem, scale),
+                scale=stage_queries(q, kind.q_layout, self.q_smem, scale, positive=fused),
                 soft_cap=options.soft_cap,
                 visible=visible(tokens),
                 shared=(visible(q_len - 1)[0], visible(0)[1]),
                 interpret=interpret,
+                fused=fused,
+                **own_smem,
             )
-            running = self._for_each_tile(piece, step, attender.add_tile, attender.start())
-            num_tiles = self._tiles(piece)[1]
-            lost = lax.cond(
-                num_tiles > 0,
-                lambda: self.stream.was_lost(step, step + num_tiles - 1),
-                lambda: False,
-            )
+            count, tiles = self._tiles(piece)[1], functools.partial(self._tile, piece, step)
+
+            def some_keys() -> tuple[Any, Any]:
+                running = add_tiles(attender, tiles, count)
+                return running, self.stream.was_lost(step, step + count - 1)
+
+            running, lost = lax.cond(count > 0, some_keys, lambda: (attender.start(), False))
             lost |= piece.kv_len > self._capacity
-            self._store(piece, attender.settle(running, lost), rows)
+            self._store(piece, attender.settle(running, lost), rows, kind.layout)
 
         self._for_each_piece(attend)
 
-    def _store(self, piece: Piece, state: State, rows: jax.Array) -> None:
+    def _store(self, piece: Piece, state: State, rows: jax.Array, layout: Any) -> None:
         (*finished, partials), interpret = self.results, self.options.target.interpret
 
         def whole() -> None:
             out, lse = (None if ref is None else ref.at[piece.request] for ref in finished)
-            finish.store_result(out, lse, rows, state, self.refs.sinks, interpret=interpret)
+            finish.store_result(out, lse, rows, state, self.refs.sinks, layout, interpret=interpret)
+
+        def part(partials: State) -> None:
+            finish.store_partial(partials, piece.slot, rows, state, layout, interpret=interpret)
 
         if partials is None:
             return whole()
-        lax.cond(
-            piece.slot < 0,
-            whole,
-            lambda: finish.store_partial(partials, piece.slot, rows, state, interpret=interpret),
-        )
+        lax.cond(piece.slot < 0, whole, functools.partial(part, partials))
 
     @property
     def _capacity(self) -> int:

@@ -71,9 +71,10 @@ def plan_decode(
     workers = checks.optional_count("num_workers", num_workers)
     if workers is not None and workers > 2**15:
         raise ValueError(f"num_workers must be at most {2**15}, got {num_workers}.")
+    shape = tiling.choose(spec, num_q_heads, q_len)
     schedule = Balanced(
-        Batch(len(lens), q_len, window, tiling.block_kv(spec)),
-        workers or tiling.num_workers(spec, num_q_heads, q_len, backends.current_target()),
+        Batch(len(lens), q_len, window, shape.block_kv),
+        workers or tiling.num_workers(spec, shape, backends.current_target()),
         checks.optional_count("max_splits", max_splits),
     )
     tables = boundary.call(Balanced.tabulate, schedule, lens)

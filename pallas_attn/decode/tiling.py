@@ -1,8 +1,9 @@
 """How decode maps onto a GPU: tile sizes, workers and the choice of a schedule."""
 
 import dataclasses
+from typing import NamedTuple
 
-from pallas_attn import masks
+from pallas_attn import checks, masks
 from pallas_attn.backends import Backend, Target
 from pallas_attn.call import Operands, Options
 from pallas_attn.decode.schedule import SURCHARGE, Balanced, Batch, Schedule, Static
@@ -10,36 +11,65 @@ from pallas_attn.layouts import CacheSpec
 from pallas_attn.masks import ceil_div
 from pallas_attn.portable import tiling as portable
 
-BLOCK_Q = 64  # WGMMA fixes the rows of a matmul at 64.
+_TALL = 64  # The rows of WGMMA's left operand.
+_MOST_SWAPPED = 32
 _SHORT_TILE = 64
+_TILE_BYTES = 2**14
+
+# Two tiles each of K and V keep memory busy. With more in flight, reads get slower.
+DEPTH = 2
 
 # One block gets through this many tiles in the time that a merge launch takes.
 _TILES_PER_MERGE = 2
 _MAX_SCRATCH_BYTES = 2**30
 
 
-def block_kv(spec: CacheSpec) -> int:
-    """Returns the keys per tile: 64, or 128 where that is at most 16 KiB of them."""
-    return 128 if spec.head_dim * spec.dtype.itemsize <= 128 else _SHORT_TILE
+class Tiling(NamedTuple):
+    """The shape of a Mosaic block. It affects speed and rounding only.
+
+    Attributes:
+      block_q: Its query rows.
+      row_blocks: How many blocks of rows share one KV head.
+      block_kv: The keys in a tile.
+      overlap: Whether the attender overlaps its softmax with its own matmul.
+    """
+
+    block_q: int
+    row_blocks: int
+    block_kv: int
+    overlap: bool
+
+    @property
+    def swapped(self) -> bool:
+        """Whether the queries swap places with the keys in each matmul."""
+        return self.block_q < _TALL
 
 
-def num_row_blocks(spec: CacheSpec, num_q_heads: int, q_len: int) -> int:
-    """Returns how many blocks of query rows share one KV head."""
-    return ceil_div(q_len * num_q_heads // spec.num_kv_heads, BLOCK_Q)
+def choose(spec: CacheSpec, num_q_heads: int, q_len: int) -> Tiling:
+    """Returns Mosaic's tiling: tiles of 16 KiB, as far as registers allow."""
+    rows = q_len * num_q_heads // spec.num_kv_heads
+    keys = max(_TILE_BYTES // (spec.head_dim * spec.dtype.itemsize), _SHORT_TILE)
+    most_keys = 256 if rows <= 16 else 128
+    keys = min(2 ** (keys.bit_length() - 1), most_keys)  # A plan is made for any head size.
+    if rows <= _MOST_SWAPPED:
+        return Tiling(8 * ceil_div(rows, 8), 1, keys, overlap=False)
+    # Only FP8 arrives faster than a tall attender takes it.
+    overlap = spec.dtype == checks.FP8 and spec.head_dim <= 128
+    return Tiling(_TALL, ceil_div(rows, _TALL), keys, overlap)
 
 
-def num_workers(spec: CacheSpec, num_q_heads: int, q_len: int, target: Target) -> int:
+def num_workers(spec: CacheSpec, tiling: Tiling, target: Target) -> int:
     """Returns the most workers that fit in one wave. Each is a block per head and row block."""
-    blocks = spec.num_kv_heads * num_row_blocks(spec, num_q_heads, q_len)
-    return max(target.num_cores // blocks, 1)
+    return max(target.num_cores // (spec.num_kv_heads * tiling.row_blocks), 1)
 
 
 def fit(kernel: Backend, options: Options, operands: Operands) -> tuple[Batch, int]:
     """Returns the batch in a kernel's tiles, and the workers that fit in one wave of it."""
     spec, target, (size, q_len, num_q_heads, _) = options.spec, options.target, operands.q.shape
     if kernel == "mosaic":
-        keys = block_kv(spec) if operands.selection is None else _SHORT_TILE
-        workers = num_workers(spec, num_q_heads, q_len, target)
+        shape = choose(spec, num_q_heads, q_len)
+        keys = shape.block_kv if operands.selection is None else _SHORT_TILE
+        workers = num_workers(spec, shape, target)
     else:
         rows = q_len * num_q_heads // spec.num_kv_heads
         tiling = portable.describe(options, operands, rows).tiling

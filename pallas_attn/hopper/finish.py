@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_attn import softmax
-from pallas_attn.hopper.registers import ROWS, WGMMA, spread
+from pallas_attn.hopper.registers import WGMMA, spread
 from pallas_attn.hopper.rows import gather_rows, scatter_rows
 from pallas_attn.softmax import State
 
@@ -35,8 +35,15 @@ def store_result(
 
 
 def store_partial(
-    partials_gmem: State, slot: jax.Array, rows: jax.Array, state: State, *, interpret: bool
+    partials_gmem: State,
+    slot: jax.Array,
+    rows: jax.Array,
+    state: State,
+    layout: Any = WGMMA,
+    *,
+    interpret: bool,
 ) -> None:
     """Leaves a state in the given rows of a scratch slot, skipping negative ones."""
-    for ref, value, layout in zip(partials_gmem, state, (WGMMA, ROWS, ROWS), strict=True):
-        scatter_rows(ref.at[slot], rows, value, layout, interpret=interpret)
+    for ref, value in zip(partials_gmem, state, strict=True):
+        own = layout if value.ndim == 2 else layout.reduce(1)
+        scatter_rows(ref.at[slot], rows, value, own, interpret=interpret)

@@ -53,11 +53,11 @@ def overlapped(attender: Attender, tiles: Tiles, count: jax.Array) -> Running:
 
         acc, (new_weights, rescale, new) = _accumulate(both, running.state.acc, first, interpret)
         values.free(tile.step - 1)
-        return attender.rounded(new_weights), new.with_acc(acc).rescaled(rescale)
+        return attender.ready(new_weights, rescale, new.with_acc(acc))
 
     start, last = attender.start(), tiles(count - 1)
     first = weights, _, running = weigh(tiles(0), attender.scores(tiles(0)), start)
-    carry = attender.rounded(weights), running.with_acc(start.state.acc)
+    carry = attender.ready(weights, None, running.with_acc(start.state.acc))
     weights, running = lax.fori_loop(1, count, step, carry)
     return attender.add_values(last, values.tile(last.step), weights, running)
 

@@ -23,7 +23,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn import checks
-from pallas_attn.cache import MIN_SCALE, PagedKVCache, pool_of, scale_of
+from pallas_attn.cache import PagedKVCache, pool_of, scale_of
 from pallas_attn.hopper import registers
 from pallas_attn.hopper.ring import Ring, swizzled
 from pallas_attn.hopper.versions import store_small
@@ -53,21 +53,13 @@ class Copy(NamedTuple):
     bad: Any  # Whether the table named a page outside the pool.
 
 
-class TokenScales(NamedTuple):
-    """Per-token scales, in the forms that the online softmax uses. None where there are none."""
-
-    k: Any
-    log_v: Any
-    inverse_v: Any
-
-
 class Buffers(NamedTuple):
     """The shared memory of a `PageStream`."""
 
     loaded: dict[Side, Ring]
     widened: dict[Side, Ring] | None
     raw_scales: dict[Side, Any]  # [depth, copies, tokens]. They travel with the K tile.
-    scales: TokenScales  # One slot more than `widened`: the softmax reads them after K is freed.
+    scales: dict[Side, Any]  # Or None. They have one slot more than K, which is freed sooner.
     lost: Any  # [recent steps, loading warps]: the last step so far at which a page was bad.
     live: Any = None  # Like a scale: 1 for each key that counts, if no range says so.
 
@@ -95,7 +87,7 @@ def declare(
         loaded={s: Ring.declare(tiles, arrivals=arrivals[s], consumers=consumers) for s in SIDES},
         widened=dict.fromkeys(SIDES, wide_ring) if quantized else None,
         raw_scales={side: plgpu.SMEM((depth, *scale_shape), jnp.float32) for side in scaled},
-        scales=TokenScales(*(row if side in scaled else None for side in "kvv")),
+        scales={side: row if side in scaled else None for side in SIDES},
         lost=plgpu.SMEM((2 * depth + 4, _WARPS if copies >= _WARPS else 1), jnp.int32),
     )
 
@@ -217,20 +209,15 @@ class PageStream:
     def _prepare_scales(self, tile: Tile, slot: jax.Array) -> None:
         size = self._copy_size
         layout = registers.vector_layout(size)
-        for side, raw_smem in self.buffers.raw_scales.items():
-            for i in range(self.block_kv // size):
-                raw = plgpu.load(raw_smem.at[slot, i, :size], layout=layout, optimized=False)
-                keys = tile.origin + i * size + registers.iota((size,), 0, layout)
-                to = (self._scale_slot(tile.step), pl.ds(i * size, size))
-                self._store_scales(side, to, raw, within(keys, tile.start, tile.stop))
-
-    def _store_scales(self, side: Side, to: Any, raw: jax.Array, live: jax.Array) -> None:
-        scales = self.buffers.scales
-        if side == "k":
-            return store_small(scales.k.at[to], raw)
-        scale = jnp.where(live, raw + MIN_SCALE, 1.0)
-        store_small(scales.log_v.at[to], jnp.log(scale))
-        store_small(scales.inverse_v.at[to], 1 / scale)
+        raw = {  # Every load is on its way before the first store.
+            (side, i): plgpu.load(raw_smem.at[slot, i, :size], layout=layout, optimized=False)
+            for side, raw_smem in self.buffers.raw_scales.items()
+            for i in range(self.block_kv // size)
+        }
+        for (side, i), scales in raw.items():
+            keys = tile.origin + i * size + registers.iota((size,), 0, layout)
+            to = self.token_scales(side, tile).at[pl.ds(i * size, size)]
+            store_small(to, jnp.where(within(keys, tile.start, tile.stop), scales, 0.0))
 
     def _clear_dead_values(self, tile: Tile, v_smem: Any) -> None:
         """A zero weight does not cancel a NaN, so values outside the live range become 0."""
@@ -261,10 +248,10 @@ class PageStream:
 
         return v_smem
 
-    def token_scales(self, tile: Tile) -> TokenScales:
-        """Attender: returns references to a tile's scales, which come with its keys."""
-        slot = self._scale_slot(tile.step)
-        return TokenScales(*(None if x is None else x.at[slot] for x in self.buffers.scales))
+    def token_scales(self, side: Side, tile: Tile) -> Any:
+        """Returns a reference to a tile's scales, if it has any. Both come with its keys."""
+        scales_smem = self.buffers.scales[side]
+        return None if scales_smem is None else scales_smem.at[self._scale_slot(tile.step)]
 
     def live_keys(self, tile: Tile) -> Any:
         """Attender: returns a reference to a tile's mask, if it brings one."""

@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 from pallas_attn import checks
 from pallas_attn.cache import PagedKVCache, pool_of, scale_of
 from pallas_attn.hopper import registers
-from pallas_attn.hopper.pages import SIDES, Buffers, PageStream, Tile, TokenScales
+from pallas_attn.hopper.pages import SIDES, Buffers, PageStream, Tile
 from pallas_attn.hopper.registers import WIDE
 from pallas_attn.hopper.ring import Ring, swizzled
 from pallas_attn.hopper.rows import gather_rows
@@ -40,8 +40,7 @@ def declare(
     """Declares a stream's buffers, with room for `depth` tiles each of K and V in `dtype`."""
     ring = Ring.declare(swizzled((depth, block_kv, spec.head_dim), dtype))
     row = plgpu.SMEM((depth + 1, block_kv), jnp.float32)
-    sides: tuple[Side, ...] = ("k", "v", "v")
-    scales = TokenScales(*(row if spec.per_token(scale_of(cache, s)) else None for s in sides))
+    scales = {side: row if spec.per_token(scale_of(cache, side)) else None for side in SIDES}
     return Buffers(dict.fromkeys(SIDES, ring), None, {}, scales, lost=None, live=row)
 
 
@@ -78,7 +77,7 @@ class SelectedStream(PageStream):
             if side == "k":
                 store_small(self.buffers.live.at[to], counts)
                 for owner, raw in scales.items():
-                    self._store_scales(owner, to, raw, live)
+                    store_small(self.token_scales(owner, tile), jnp.where(live, raw, 0.0))
             plgpu.commit_smem()
             plgpu.barrier_arrive(filled)
         return found

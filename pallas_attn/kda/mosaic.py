@@ -14,12 +14,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_attn.hopper import launch
+from pallas_attn.hopper import launch, registers
 from pallas_attn.hopper.versions import store_small
 from pallas_attn.kda import mosaic_tile
 from pallas_attn.kda.call import Operands, Options, Start, find_start, is_slot
 from pallas_attn.kda.mosaic_tile import Tile, load
 from pallas_attn.kda.rule import Parameters, Raw
+from pallas_attn.masks import divide
 
 _Fetched = tuple[Raw, jax.Array]  # A token, and its slot.
 
@@ -31,8 +32,8 @@ def decode(options: Options, operands: Operands, pool: jax.Array) -> tuple[jax.A
     tiles = heads.v_dim // values
 
     def kda_decode(inputs: Operands, outputs: tuple[Any, Any], scratch: tuple[Any, Any]) -> None:
-        rest, part = _divmod(lax.axis_index("block"), tiles)
-        request, head = _divmod(rest, heads.num_v_heads)
+        rest, part = divide(lax.axis_index("block"), tiles)
+        request, head = divide(rest, heads.num_v_heads)
         tile = Tile(options.k_axis, *scratch, options.target.interpret)
         _Block(options, inputs, *outputs, tile, request, head, part * values, values).run()
 
@@ -45,10 +46,6 @@ def decode(options: Options, operands: Operands, pool: jax.Array) -> tuple[jax.A
         reduction_bytes=512,
         target=options.target,
     )
-
-
-def _divmod(x: jax.Array, y: int) -> tuple[jax.Array, jax.Array]:
-    return lax.div(x, y), lax.rem(x, y)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +86,7 @@ class _Block:
                 token = self.tile.share(self.options.activations(raw, parameters))
                 new, home = self.tile.update(state, token), self._tile_in(start, slot)
                 pl.when(keeps_each | (t == last))(lambda: store_small(home, new.astype(home.dtype)))
-                self._put(t, self.tile.output(new, token))
+                self._put(t, self.tile.line_up(self.tile.output(new, token)))
                 return new
 
             def padding() -> jax.Array:
@@ -135,4 +132,4 @@ class _Block:
 
     def _fill(self, t: jax.Array, value: jax.Array | float) -> None:
         out = jnp.full(self.values, value, jnp.float32)
-        self._put(t, plgpu.layout_cast(out, self.tile.values_layout))
+        self._put(t, plgpu.layout_cast(out, registers.vector_layout(self.values)))

@@ -72,6 +72,16 @@ class Tile(Recurrence):
         exchange(refs, vectors, interpret=self.interpret)
         return token._replace(**refs)._replace(v=load(refs["v"], self.values_layout))
 
+    def line_up(self, out: jax.Array) -> jax.Array:
+        """Moves a token's output to neighbouring threads, whose store then fills whole sectors.
+
+        To write part of a sector, L2 must first read it.
+        """
+        if not self.k_axis:
+            return out
+        exchange(self.sums_smem.at[0], out, interpret=self.interpret)
+        return load(self.sums_smem.at[0])
+
     def spread(self, x: Any, axis: int, state: jax.Array) -> jax.Array:
         """Loads a vector along K only when it is needed, to spare registers."""
         if axis == self.k_axis:

@@ -1,20 +1,15 @@
 """The gated delta rule for one token of one value head. It runs in XLA and in kernels."""
 
 import dataclasses
-import functools
-import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-NORM_EPSILON = 1e-6
+from pallas_attn import series
 
-# A slow decay acts on the same entry thousands of times, and so multiplies any bias in its last
-# bits. A GPU's exponential has one, and so has the logarithm of a rounded 1 + x. Series have none.
-EXP_SERIES = tuple(1 / math.factorial(n) for n in range(5, -1, -1))  # For |x| < 1/8.
-ATANH_SERIES = tuple(2 / n for n in range(15, 0, -2))  # 2 atanh(z) / z in z^2, for |z| <= 1/3.
+NORM_EPSILON = 1e-6
 
 
 class Raw(NamedTuple):
@@ -77,20 +72,18 @@ class Activations:
 
 
 def _decay(g: jax.Array) -> jax.Array:
-    """Returns e^g for g <= 0."""
-    series = _polynomial(EXP_SERIES, g)
-    return jnp.where(g > -1 / 8, series, jnp.exp(g))
+    """Returns e^g for g <= 0.
+
+    A slow decay acts on the same entry thousands of times, and so multiplies any bias in its last
+    bits. A GPU's exponential has one, and so has the logarithm of a rounded 1 + x. Series don't.
+    """
+    return jnp.where(g > -1 / 8, series.evaluate(series.EXP, g), jnp.exp(g))
 
 
 def _log1p(x: jax.Array) -> jax.Array:
     """Returns ln(1 + x) for x in [0, 1], as 2 atanh(x / (2 + x)). Mosaic has no log1p."""
     z = x / (2 + x)
-    return z * _polynomial(ATANH_SERIES, z * z)
-
-
-def _polynomial(coefficients: tuple[Any, ...], x: jax.Array) -> jax.Array:
-    """Evaluates it by Horner's rule. The highest power comes first."""
-    return functools.reduce(lambda total, c: total * x + c, coefficients)
+    return z * series.evaluate(series.ATANH, z * z)
 
 
 @dataclasses.dataclass(frozen=True)

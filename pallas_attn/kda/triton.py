@@ -13,6 +13,7 @@ import jax
 import triton
 import triton.language as tl
 
+from pallas_attn import series
 from pallas_attn.kda import rule
 from pallas_attn.kda.call import Heads, Operands, Options
 from pallas_attn.kda.rule import Raw, Token
@@ -25,8 +26,8 @@ _RUN_BYTES = 128  # A cache line.
 _WARP_ELEMENTS = 2048
 
 _NORM_EPSILON = tl.constexpr(rule.NORM_EPSILON)
-_EXP_SERIES = tl.constexpr(rule.EXP_SERIES)
-_ATANH_SERIES = tl.constexpr(rule.ATANH_SERIES)
+_EXP_SERIES = tl.constexpr(series.EXP)
+_ATANH_SERIES = tl.constexpr(series.ATANH)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from pallas_attn import softmax
+from pallas_attn import series, softmax
 from pallas_attn.call import Operands
 from pallas_attn.portable import keys
 from pallas_attn.portable.arithmetic import INF, LOG2E, nan_where, polynomial, within
@@ -12,9 +12,9 @@ from pallas_attn.portable.states import NO_LOGIT, row_pointers
 from pallas_attn.softmax import State
 
 _BOOST = tl.constexpr(softmax.FLOAT16_BOOST)
-_TANH_SERIES = tl.constexpr(softmax.TANH_SERIES)
+_TANH_SERIES = tl.constexpr(series.TANH)
 _TINY = tl.constexpr(2.0**-126)
-_LEAST_UNIT = tl.constexpr(2.0**-100)  # Its inverse, boosted, is still a float32.
+_LEAST_UNIT = tl.constexpr(softmax.LEAST_UNIT)
 
 
 @triton.jit

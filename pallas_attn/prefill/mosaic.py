@@ -192,9 +192,9 @@ class _Block:
         tokens, rows = locate(schedule, piece, self._index)
         q = gather_rows(self.refs.q, jnp.maximum(rows, 0), registers.WIDE, interpret=interpret)
         q_smem, (start, stop) = self.q_smem.at[self.role], batch.visible(request, tokens)
-        fused = self.options.soft_cap is None and not stream.buffers.raw_scales
+        fused = self.options.soft_cap is None
         scale = stream.score_scale(self.options.scale, self.refs.scale)
-        scale = stage_queries(q, q_smem, scale, positive=fused)
+        scale = stage_queries(q, registers.WIDE, q_smem, scale, positive=fused)
         first, last = schedule.tokens(request, piece.first_row + self.role * ROWS, ROWS)
         from_zero = batch.window is None and self.lengths_gmem.kv_starts is None
         attender = Attender(

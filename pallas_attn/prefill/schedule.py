@@ -21,7 +21,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_attn.masks import cdiv
+from pallas_attn.masks import cdiv, divide
 from pallas_attn.prefill.requests import Batch, Lengths, Requests
 
 MIN_PIECE = 4  # Tiles. A shorter piece would cost more in partial results than it saves.
@@ -161,12 +161,12 @@ class Schedule:
         in_tail = past >= 0
         place = jnp.where(in_tail, totals.tail_start + lax.div(past, totals.tail_splits), ticket)
         request, entry = self._find(table, place)
-        item, part = _divmod(place - entry.first_ticket, entry.splits)
+        item, part = divide(place - entry.first_ticket, entry.splits)
         part = jnp.where(in_tail, lax.rem(past, totals.tail_splits), part)
         parts = jnp.where(in_tail, totals.tail_splits, entry.splits)
         head, block = self._item(request, item)
         first_tile, num_tiles = self._tiles(request, block)
-        run, spare = _divmod(num_tiles, parts)
+        run, spare = divide(num_tiles, parts)
         return Piece(
             request,
             head,
@@ -202,11 +202,6 @@ class Schedule:
         """Returns an item's head and block. Counting from the end puts a full group last."""
         blocks = self._num_blocks(request)
         heads = cdiv(jnp.int32(_ITEMS_PER_WORKER * self.num_workers), blocks)
-        group, index = _divmod(blocks * self.num_kv_heads - 1 - item, heads * blocks)
-        block, head = _divmod(index, jnp.minimum(heads, self.num_kv_heads - group * heads))
+        group, index = divide(blocks * self.num_kv_heads - 1 - item, heads * blocks)
+        block, head = divide(index, jnp.minimum(heads, self.num_kv_heads - group * heads))
         return group * heads + head, block
-
-
-def _divmod(a: jax.Array, b: jax.Array) -> tuple[jax.Array, jax.Array]:
-    quotient = lax.div(a, b)
-    return quotient, a - quotient * b
