@@ -17,6 +17,7 @@ from pallas_attn.backends import Backend
 from pallas_attn.layouts import CacheSpec
 
 _XLA_REPEATS = 3
+UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0}  # XLA does not time its own choices.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Contender:
     in_place: bool = False  # `run` takes a pool, which it uses up, and one more argument.
     tunes: bool = False  # `run` returns a function for each setting. The fastest right one counts.
     repeats: int = REPEATS
-    autotuned: bool = True  # Whether XLA may time its own choices while it compiles `run`.
+    compiler_options: dict[str, Any] | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,7 +104,8 @@ def forced(
     for name in kernels:
         obstacle = backends.obstacle(name, backends.current_target())
         found[f"backend={name}"] = f"is left out: {obstacle}" if obstacle else make(name)
-    xla = dataclasses.replace(make("xla"), repeats=_XLA_REPEATS, autotuned=tune_xla)
+    options = None if tune_xla else UNTUNED
+    xla = dataclasses.replace(make("xla"), repeats=_XLA_REPEATS, compiler_options=options)
     return found | {"backend=xla" if tune_xla else "untuned xla": xla}
 
 
@@ -123,7 +125,13 @@ def plain_matmul(flops: int) -> Contender:
     """Returns the floor of a case that takes so many multiplies and adds."""
     side = 256 * max(round((flops / 2) ** (1 / 3) / 256), 1)
     shape = (2, side, 64 * max(round(flops / (128 * side**2)), 1))
-    return Contender(_multiply, lambda _: tuple(normal(0, shape, jnp.bfloat16)), is_floor=True)
+    cublas = UNTUNED | {"xla_gpu_enable_triton_gemm": False}
+    return Contender(
+        _multiply,
+        lambda _: tuple(normal(0, shape, jnp.bfloat16)),
+        is_floor=True,
+        compiler_options=cublas,
+    )
 
 
 def _multiply(pair: tuple[jax.Array, jax.Array]) -> jax.Array:

@@ -9,9 +9,7 @@ from typing import Any
 import jax
 
 from bench import timing
-from bench.case import Case, Contender
-
-_UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0}
+from bench.case import UNTUNED, Case, Contender
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,15 +38,15 @@ def compile_case(case: Case, on_gpu: bool, only: Container[str] | None = None) -
     contenders = case.contenders(on_gpu=on_gpu)
     names = [name for name in case.columns or contenders if only is None or name in only]
     return Programs(
-        jax.jit(case.inputs).lower().compile(_UNTUNED),
-        _compile(case.reference(), shapes, options=_UNTUNED),
+        jax.jit(case.inputs).lower().compile(UNTUNED),
+        _compile(case.reference(), shapes, options=UNTUNED),
         {name: build(contenders[name]) for name in names},
     )
 
 
 def _runner(contender: Contender, argument: Any) -> Any:
     """Returns the function of one argument that is timed."""
-    build = functools.partial(_compile, options=None if contender.autotuned else _UNTUNED)
+    build = functools.partial(_compile, options=contender.compiler_options)
     if not contender.in_place:
         return build(contender.run, argument) if contender.is_jax else contender.run
     run = build(contender.run, *argument, donate=0) if contender.is_jax else contender.run

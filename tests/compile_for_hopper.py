@@ -56,7 +56,7 @@ CONFIGURATIONS = {
     "FP8, D 64, 16 rows": decode(16, 2, (64, 8), 64, 64, FP16, FP8, split_size=1024),
     "FP8, D 128, 64 rows": decode(200, 4, (16, 1), 128, 128, BF16, FP8),
     "FP8, D 128, 64 rows, every option": decode(4, 4, (16, 1), 128, 16, BF16, FP8, **extras(16)),
-    "FP8, D 256, 32 rows, every option": decode(48, 4, (16, 2), 256, 16, BF16, FP8, **extras(16)),
+    "FP8, D 256, 16 rows, every option": decode(48, 2, (16, 2), 256, 16, BF16, FP8, **extras(16)),
     "FP8, D 256, 64 rows, every option": decode(48, 8, (16, 2), 256, 16, BF16, FP8, **extras(16)),
     "prefill, D 64, stacked": stacked(*prefill(4096, (32, 4), 64)),
     "prefill, D 128, unaligned": prefill(4099, (32, 8), 128),

@@ -38,7 +38,6 @@ from pallas_attn.hopper.selected import SelectedStream
 from pallas_attn.softmax import State
 
 Carry = TypeVar("Carry")
-FUSE = True
 
 
 def decode(
@@ -139,10 +138,7 @@ class _Block:
         kind: Any = swapped.SwappedAttender if self.swaps else Attender
         own_smem = {"buffers": self.swaps} if self.swaps else {}
         add_tiles = loops.overlapped if self.tiling.overlap else loops.in_turn
-        block_q, fused = (
-            self.tiling.block_q,
-            FUSE and self.tiling.overlap and options.soft_cap is None,
-        )
+        block_q, fused = self.tiling.block_q, self.tiling.overlap and options.soft_cap is None
         index = registers.iota((block_q,), 0, kind.layout.reduce(1))
         index += lax.axis_index("rows") * block_q
         tokens, heads = lax.div(index, group), self.stream.head * group + lax.rem(index, group)

@@ -12,7 +12,7 @@ from pallas_attn.masks import ceil_div
 from pallas_attn.portable import tiling as portable
 
 _TALL = 64  # The rows of WGMMA's left operand.
-_MOST_SWAPPED = 32
+_MOST_SWAPPED = 16
 _SHORT_TILE = 64
 _TILE_BYTES = 2**14
 
@@ -49,13 +49,12 @@ def choose(spec: CacheSpec, num_q_heads: int, q_len: int) -> Tiling:
     """Returns Mosaic's tiling: tiles of 16 KiB, as far as registers allow."""
     rows = q_len * num_q_heads // spec.num_kv_heads
     keys = max(_TILE_BYTES // (spec.head_dim * spec.dtype.itemsize), _SHORT_TILE)
-    most_keys = 256 if rows <= 16 else 128
-    keys = min(2 ** (keys.bit_length() - 1), most_keys)  # A plan is made for any head size.
+    keys = min(2 ** (keys.bit_length() - 1), 256)  # A plan is made for any head size.
     if rows <= _MOST_SWAPPED:
         return Tiling(8 * ceil_div(rows, 8), 1, keys, overlap=False)
     # Only FP8 arrives faster than a tall attender takes it.
     overlap = spec.dtype == checks.FP8 and spec.head_dim <= 128
-    return Tiling(_TALL, ceil_div(rows, _TALL), keys, overlap)
+    return Tiling(_TALL, ceil_div(rows, _TALL), min(keys, 128), overlap)
 
 
 def num_workers(spec: CacheSpec, tiling: Tiling, target: Target) -> int:

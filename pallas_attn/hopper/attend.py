@@ -128,8 +128,10 @@ class Attender:
         """Adds a tile's keys to a running state, one step after another."""
         logits = self.logits(tile, self.scores(tile))
         row_max = self.row_max(logits, running)
-        v_smem = self.stream.take_values(tile)
+        # Waiting now lets exponentials overlap the WGMMA. A unit needs all of them before it.
+        early = None if self._has_unit else self.stream.take_values(tile)
         weights, rescale, running = self.weigh(tile, logits, row_max, running)
+        v_smem = self.stream.take_values(tile) if early is None else early
         return self.add_values(tile, v_smem, *self.ready(weights, rescale, running))
 
     def scores(self, tile: Tile, then: Callable[[], None] | None = None) -> jax.Array:

@@ -28,7 +28,7 @@ _Fetched = tuple[Raw, jax.Array]  # A token, and its slot.
 def decode(options: Options, operands: Operands, pool: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns the output `[B, T, HV, V]` and the pool."""
     heads, tokens = options.heads, operands.tokens
-    values = mosaic_tile.choose_values(options, len(tokens.b))
+    values = mosaic_tile.choose_values(options, len(tokens.b), operands.num_tokens)
     tiles = heads.v_dim // values
 
     def kda_decode(inputs: Operands, outputs: tuple[Any, Any], scratch: tuple[Any, Any]) -> None:

@@ -15,16 +15,23 @@ from pallas_attn.kda.rule import Recurrence, Token
 
 _LANES = 16  # So many share a row of the tile, whatever its size, which fixes the order of sums.
 _ROWS = 128 // _LANES  # The rows that a block's threads cover at once.
-_MOST_ELEMENTS = 64 * 128  # Leaves registers for four blocks on a core.
+_MOST_ELEMENTS = 64 * 128
+_BLOCKS_PER_CORE = 4  # So many of the largest tiles fit in a core's registers.
 _FEWEST_VALUES = 16
 
 
-def choose_values(options: Options, num_requests: int) -> int:
-    """Returns the value channels of a tile: the most that still give each core two blocks."""
+def choose_values(options: Options, num_requests: int, num_tokens: int) -> int:
+    """Returns the value channels of a tile: the most that still give each core two blocks.
+
+    A batch of several waves ends sooner with the smallest tiles, unless they would cut the rows of
+    a "kv" pool, or each activate several tokens.
+    """
     heads = options.heads
     values = min(_MOST_ELEMENTS // heads.k_dim, heads.v_dim)
-    share = num_requests * heads.num_v_heads * heads.v_dim / (2 * options.target.num_cores)
-    while values > max(share, _FEWEST_VALUES):
+    per_core = num_requests * heads.num_v_heads * heads.v_dim / options.target.num_cores
+    if per_core > _BLOCKS_PER_CORE * values and options.k_axis and num_tokens == 1:
+        return _FEWEST_VALUES
+    while values > max(per_core / 2, _FEWEST_VALUES):
         values //= 2
     return values
 
