@@ -143,7 +143,7 @@ def _xla_gather(inputs: Inputs) -> jax.Array:
     scores = jnp.einsum("bthgd,bshd->bthgs", grouped, k, preferred_element_type=jnp.float32)
     last = lens[:, None] - q.shape[1] + jnp.arange(q.shape[1])
     visible = jnp.arange(k.shape[1]) <= last[:, :, None]
-    weights = jax.nn.softmax(scores * q.shape[3] ** -0.5, where=visible)
+    weights = jax.nn.softmax(scores * q.shape[3] ** -0.5, where=visible[:, :, None, None])
     return jnp.einsum("bthgs,bshd->bthgd", weights.astype(q.dtype), v).reshape(q.shape)
 
 

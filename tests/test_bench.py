@@ -35,6 +35,7 @@ def test_benchmark_with_no_gpu_says_so(tmp_path):
     assert (results["device"], results["versions"]["jax"]) == ("cpu", jax.__version__)
     assert results["rows"][0]["times"]["ours"]["us"] > 0
     assert "Not run: FlashInfer needs a GPU." in run.stdout
+    assert all("XLA gather" in row["times"] for row in results["rows"])
 
 
 def test_benchmark_updates_only_a_run_of_the_same_versions(tmp_path, capsys):
