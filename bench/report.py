@@ -66,13 +66,16 @@ def render(results: dict[str, Any]) -> str:
     for workload in dict.fromkeys(row["workload"] for row in results["rows"]):
         rows = [row for row in results["rows"] if row["workload"] == workload]
         cells = [_cells(row, paged=any(x["page_size"] for x in rows)) for row in rows]
-        table = tabulate(
-            cells, headers="keys", tablefmt="github", disable_numparse=True, missingval="-"
-        )
+        seen = dict.fromkeys(name for row in cells for name in row)
+        names = sorted(seen, key=lambda name: name in ("target", "speed-up"))
+        lines = [[row.get(name, "-") for name in names] for row in cells]
+        table = tabulate(lines, names, tablefmt="github", disable_numparse=True)
         parts += [f"### {workload[0].upper()}{workload[1:]}", table]
         reasons = {(name, why): None for row in rows for name, why in row["not_run"].items()}
         if reasons:
-            parts.append(" ".join(f"Not run: {name} {why.rstrip('.')}." for name, why in reasons))
+            parts.append(
+                "Not run: " + " ".join(f"{name} {why.rstrip('.')}." for name, why in reasons)
+            )
     return "\n\n".join(parts) + "\n"
 
 
@@ -118,6 +121,11 @@ def bars(results: dict[str, Any]) -> list[chart.Bar]:
 def headline(results: dict[str, Any]) -> str:
     """Returns how the cases with a target fared, and those off the table, naming each loss."""
     aimed = {label(row): _against_target(row) for row in results["rows"] if row["target_us"]}
+    missed = {
+        label(row): f"{row['times']['ours']['us']:.1f} us, for a target of {row['target_us']:g}"
+        for row in results["rows"]
+        if aimed.get(label(row)) == "missed"
+    }
     counts = collections.Counter(aimed.values())
     others = [row for row in results["rows"] if row["workload"].startswith("off-table")]
     races = list(filter(None, map(_race, others)))
@@ -125,8 +133,8 @@ def headline(results: dict[str, Any]) -> str:
     speed_ups = [race.theirs / race.ours for race in races]
     lines = [
         f"- Of {len(aimed)} cases with a target, {counts['met']} meet it, {counts['tie']} tie "
-        f"with it and {counts['missed']} miss it.",
-        *(f"  - {name} misses it." for name, result in aimed.items() if result == "missed"),
+        f"with it and {counts['missed']} miss it" + (":" if missed else "."),
+        *(f"  - {name}: {times}." for name, times in missed.items()),
         f"- On {len(races)} other shapes, the speed-up over the best peer is "
         f"{min(speed_ups):.2f}x to {max(speed_ups):.2f}x, with a geometric mean of "
         f"{statistics.geometric_mean(speed_ups):.2f}x.",

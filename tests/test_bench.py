@@ -167,6 +167,6 @@ def test_headline_names_every_loss():
     rows += [row(str(us), us, workload="off-table", peer=100) for us in (50, 109, 111)]
     first, missed, second, behind = report.headline({"rows": rows}).splitlines()
     assert "1 meet it, 2 tie with it and 1 miss it" in first
-    assert "decode far misses" in missed
+    assert "decode far: 103.1 us, for a target of 100" in missed
     assert "0.90x to 2.00x" in second
     assert "off-table 111 is 11% behind FlashInfer" in behind

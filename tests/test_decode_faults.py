@@ -148,7 +148,8 @@ def test_value_scales_far_apart(backend):
 
 @compiled_backends
 @pytest.mark.parametrize("large", [1e16, 1e25])
-def test_large_value_survives_a_maximum_that_keeps_rising(backend, large):
+@pytest.mark.parametrize("group", [4, 40])
+def test_large_value_survives_a_maximum_that_keeps_rising(backend, large, group):
     """Every tile rescales a sum that its own values are far too small to change."""
 
     def keys(rng, positions, shape):
@@ -157,7 +158,8 @@ def test_large_value_survives_a_maximum_that_keeps_rising(backend, large):
     def values(rng, positions, shape):
         return rng.uniform(0.5, 1.5, shape) * np.where(positions == 0, large, 1e-25)[:, None, None]
 
-    make_problem([20000], q=1.0, k=keys, v=values, scales="token").check(backend, num_splits=1)
+    problem = make_problem([20000], heads=(group, 1), q=1.0, k=keys, v=values, scales="token")
+    problem.check(backend, num_splits=1)
 
 
 @compiled_backends

@@ -153,7 +153,7 @@ class PageStream:
         if lost.shape[1] > 1:
             plgpu.warp_map(load_share)
         else:
-            load_share(0)
+            load_share(0)  # Every warp stores the same `lost`, so their race is harmless.
         if clear:
             pl.when(dirty)(lambda: self._clear_and_hand_on(tile))
 
