@@ -82,6 +82,7 @@ def check_offsets(offsets: ArrayLike, num_tokens: int) -> None:
     ValueError: offsets[3] is 0, but must be in [9, 16]. Pad offsets by repeating the last.
     """
     offsets = _on_host("offsets", offsets, ("B + 1",))
+    num_tokens = checks.count("num_tokens", _on_host("num_tokens", num_tokens, ()).item(), least=0)
     if not len(offsets) or offsets[0]:
         raise ValueError(f"offsets must start with 0, got {offsets[:3].tolist()}.")
     for i in np.flatnonzero((np.diff(offsets) < 0) | (offsets[1:] > num_tokens)):

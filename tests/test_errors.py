@@ -105,6 +105,10 @@ BAD_CALLS = {
     r"cu_q_lens must have shape \[3\] \(one more entry": lambda: paged(offsets=[1, 2]),
     "offsets must start with 0": lambda: pa.check_offsets([1, 2], 2),
     r"offsets\[1\] is 3, but must be in \[0, 2\]": lambda: pa.check_offsets([0, 3], 2),
+    "num_tokens must have an integer dtype": lambda: pa.check_offsets([0, 3], np.nan),
+    "num_tokens must be an array, got NoneType": lambda: pa.check_offsets([0, 3], None),
+    r"num_tokens must have shape \[\], got \[2\]": lambda: pa.check_offsets([0, 3], (4, 8)),
+    "num_tokens must be an integer of at least 0": lambda: pa.check_offsets([0], -1),
     "q_len and cu_q_lens each": lambda: pa.check_page_table(
         CACHE, TABLE, LENS, q_len=2, cu_q_lens=[0, 1, 2]
     ),
@@ -196,6 +200,7 @@ def test_value_checks_ignore_dead_entries_only():
 def test_value_checks_follow_each_request_of_a_prefill():
     table, lens = [[-1, 1], [-1, -1]], [30, 9]
     pa.check_offsets([0, 5, 5], 5)
+    pa.check_offsets([0, 5, 5], jnp.int32(5))  # As jax.debug.callback passes it.
     pa.check_page_table(CACHE, table, lens, cu_q_lens=[0, 5, 5], window=10)
     with pytest.raises(ValueError, match=r"page_table\[0, 0\] is -1"):
         pa.check_page_table(CACHE, table, lens, cu_q_lens=[0, 6, 6], window=10)
