@@ -48,11 +48,11 @@ def _mean_ratio(changes: Sequence[Change]) -> float:
 
 
 def _read(path: pathlib.Path, column: str) -> tuple[str, dict[str, Any]]:
-    """Returns a run's device, and each case's time and deviation."""
+    """Returns a run's device, and each case's time and deviation, which may be None."""
     try:
         run = json.loads(path.read_text())
         times = {report.label(row): row["times"].get(column) for row in run["rows"]}
-        return run["device"], {label: (x["us"], x["mad"]) for label, x in times.items() if x}
+        return run["device"], {label: (x["us"], x.get("mad")) for label, x in times.items() if x}
     except (OSError, ValueError, LookupError, TypeError) as error:
         fix = f"Write it with python -m bench --out {path}."
         raise ValueError(f"{path} holds no results to compare ({error!r}). {fix}") from None
@@ -76,17 +76,17 @@ def main(argv: Sequence[str]) -> int:
     changes = [
         Change(label, old[label][0], us, max(mad / us, old[label][1] / old[label][0]))
         for label, (us, mad) in new.items()
-        if label in old
+        if label in old and None not in (mad, old[label][1])
     ]
     if not changes:
-        parser.error(f"No case has the column {args.column!r} in both runs.")
+        parser.error(f"No case has the column {args.column!r} in both runs, with its deviation.")
 
     cells = [(*x[:3], f"{x.ratio - 1:+.1%}", f"{x.noise:.1%}") for x in changes]
     headers = ("case", "before", "after", "time", "deviation")
     print(tabulate(cells, headers, tablefmt="github", disable_numparse=True))
     print(f"\nThe geometric mean of the times changes by {_mean_ratio(changes) - 1:+.1%}.")
-    if left_out := len(old.keys() ^ new.keys()):
-        print(f"Cases that only one run has, and that do not count: {left_out}.")
+    if left_out := len(old | new) - len(changes):
+        print(f"Cases left out, since a run lacks their time or deviation: {left_out}.")
     against = objections(changes)
     print(*against, "Do not keep the change." if against else "Keep the change.", sep="\n")
     return int(bool(against))

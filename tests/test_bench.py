@@ -159,6 +159,19 @@ def test_compare_refuses_runs_that_differ(rows, device, says, tmp_path, capsys):
     assert says in capsys.readouterr().err
 
 
+def test_compare_reads_the_recorded_results(capsys):
+    from bench import compare, report
+
+    assert compare.main([str(report.CURRENT)] * 2) == 1
+    assert "changes by +0.0%" in capsys.readouterr().out
+
+
+def test_compare_leaves_out_a_time_with_no_deviation(tmp_path, capsys):
+    unsure = row("b", 200) | {"times": {"ours": {"us": 200}}}
+    assert run_compare(tmp_path, row("a", 90), unsure) == 0
+    assert "left out, since a run lacks their time or deviation: 1" in capsys.readouterr().out
+
+
 def test_headline_names_every_loss():
     from bench import report
 
