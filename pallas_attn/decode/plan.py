@@ -19,7 +19,7 @@ from pallas_attn.layouts import CacheSpec
 class DecodePlan:
     """A batch's lengths, and the way its work is shared out. Make one with `plan_decode`.
 
-    It is a pytree whose shapes depend on static arguments alone. Apart from `kv_lens` its
+    It is a pytree, and new lengths leave its shapes as they are. Apart from `kv_lens` its
     contents are private, and may change between releases: do not store it.
     """
 

@@ -1,7 +1,7 @@
 """Streaming contiguous keys and values, which may start at any row of their arrays.
 
-A copy into a buffer that is tiled for WGMMA needs a start and an array length that are multiples
-of 8, and silently gives zeros otherwise. Other copies go to a second view of the same memory,
+Unless 8 divides both its first row and the array's length, a copy into a buffer that is tiled for
+WGMMA silently gives zeros. Such copies go to a second view of the same memory,
 which is swizzled but not tiled. The interpreter has neither the rule nor such views.
 """
 

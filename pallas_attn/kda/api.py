@@ -39,8 +39,8 @@ def kda_packed_decode(
         S = S + outer(k, sigmoid(b) * (v - k @ S))
         out = (scale * q) @ S
 
-    Donate `state` under `jax.jit` to update it in place. `mixed_qkv`, `a` and `b` may all have an
-    axis of T tokens after B, and then so has the output.
+    Donate `state` under `jax.jit` to update it in place. For T tokens per request, give
+    `mixed_qkv`, `a` and `b` a T axis after B. The output gets one too.
 
     Args:
       mixed_qkv: `[B, 2*H*K + HV*V]`: all heads of q, then of k, then of v. Value head n uses key
@@ -49,7 +49,7 @@ def kda_packed_decode(
       b: `[B, HV]`, the raw write strength.
       state: The pool, float32 or bfloat16: `[slots, HV, V, K]`, or see `state_layout`.
       state_indices: `[B]`, each request's slot. Or `[B, T]`, to keep the state after each token in
-        its own slot. An index that is negative or past the pool is padding: it changes no slot and
+        its own slot. Any index outside the pool, such as -1, marks padding: it changes no slot and
         its output is 0. The others must differ; `check_state_indices` tests that.
       A_log: `[HV]`. The log-decay is `g = -exp(A_log) * softplus(a + dt_bias)`.
       dt_bias: `[HV, K]` or `[HV]`, like one token of `a`.

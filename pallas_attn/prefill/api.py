@@ -82,7 +82,7 @@ def prefill(
       cu_q_lens: Packed only: `[B + 1]` offsets. Request b has `q[cu_q_lens[b]:cu_q_lens[b + 1]]`.
       cu_kv_lens: Packed only: the same for `k` and `v`. By default, `cu_q_lens`.
       q_lens: Dense only: `[B]`. Row b's first `q_lens[b]` queries are live, and query i sits at
-        position `kv_lens[b] - q_lens[b] + i`. Right-padded prompts pass both lengths.
+        position `kv_lens[b] - q_lens[b] + i`. For right padding, set `kv_lens` too.
       kv_lens: Dense only: `[B]`, where each row's keys end.
       kv_starts: Dense only: `[B]`, where they start, as in left-padded prompts.
       causal: Whether a query sees only the keys up to its own.
