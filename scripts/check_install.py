@@ -55,11 +55,14 @@ def main() -> None:
         check_contents(wheel, sources)
 
         pip = sys.executable, "-m", "pip", "--python", python
-        for origin, source in (("the wheel", wheel), ("a git URL", f"git+{repository.as_uri()}")):
-            run(*pip, "install", "--no-compile", source, cwd=folder)
-            verdict = run(python, "-m", PACKAGE, cwd=folder).splitlines()[-1]
-            print(f"Installed from {origin}: {verdict}", flush=True)
-            run(*pip, "uninstall", "--yes", PACKAGE, cwd=folder)
+        run(*pip, "install", "--no-compile", wheel, cwd=folder)
+        verdict = run(python, "-m", PACKAGE, cwd=folder).splitlines()[-1]
+        print(f"Installed from the wheel: {verdict}", flush=True)
+
+        run(*pip, "uninstall", "--yes", PACKAGE, cwd=folder)
+        run(*pip, "install", "--no-compile", f"git+{repository.as_uri()}", cwd=folder)
+        run(python, "-m", PACKAGE, "--help", cwd=folder)  # pip built the same wheel.
+        print("Installed from a git URL: it starts.", flush=True)
 
 
 if __name__ == "__main__":

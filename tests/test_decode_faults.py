@@ -7,7 +7,7 @@ import pytest
 
 import pallas_attn as pa
 from reference import Pool
-from tests.machine import compiled_backends
+from tests.machine import compiled_backends, on_gpu
 from tests.problems import (
     BF16,
     FP16,
@@ -78,12 +78,13 @@ def test_early_queries_see_nothing_in_the_last_split(backend):
     make_problem([260], q_len=8, page_size=64).check(backend, split_size=256)
 
 
-@pytest.mark.parametrize(
-    ("window", "mean"), [(4, 18.5), (1, 20), (20, 10.5), (7, 17), (None, 10.5)]
-)
-def test_ramp(backend, window, mean):
+MEANS = {1: 20, 4: 18.5, 7: 17, 20: 10.5, None: 10.5}
+
+
+@pytest.mark.parametrize("window", [1, 4, *on_gpu(7, 20, None)])
+def test_ramp(backend, window):
     out, lse = ramp([20], window=window).decode(backend)
-    np.testing.assert_array_equal(as_float(out), mean)
+    np.testing.assert_array_equal(as_float(out), MEANS[window])
     np.testing.assert_allclose(lse, np.log(window or 20), atol=1e-6)
 
 
@@ -92,7 +93,7 @@ def test_lengths_around_each_page_tile_and_split(backend):
     make_problem(lens, head_dim=128, q_len=2).check(backend, split_size=128)
 
 
-@pytest.mark.parametrize("call", [{}, {"num_splits": 3}, {"split_size": 128}], ids=str)
+@pytest.mark.parametrize("call", [{}, *on_gpu({"num_splits": 3}, {"split_size": 128})], ids=str)
 def test_lse_counts_the_keys(backend, call):
     _, lse = make_problem([1, 385], q=0.0, page_size=128).check(backend, **call)
     np.testing.assert_allclose(lse[:, 0, 0], np.log([1, 385]), atol=2e-6)
@@ -218,7 +219,7 @@ def test_layer_is_read_in_place(backend):
         assert np.isnan(as_float(decode(bad))).all()
 
 
-@pytest.mark.parametrize("cache_dtype", [BF16, jnp.float8_e4m3fn])
+@pytest.mark.parametrize("cache_dtype", [jnp.float8_e4m3fn, *on_gpu(BF16)])
 def test_real_activations(backend, cache_dtype):
     """SmolLM2's own q, k and v, one layer to a request, written with append_kv."""
     q, k, v = real_activations()

@@ -79,6 +79,7 @@ def test_chat_template_matches_transformers(smollm2):
     assert "user\n\N{TOMATO}\n" in "".join(pieces)
 
 
+@pytest.mark.gpu
 def test_real_model_answers(smollm2, capsys):
     serve.main(["--model", str(smollm2), "--system", "Be brief.", "What is the capital of France?"])
     assert re.search(r"(?s)Paris.* tokens/s", capsys.readouterr().out)

@@ -1,18 +1,24 @@
 """The self-check and the set-up script."""
 
+import itertools
+
 import pytest
 
 import pallas_attn as pa
 from pallas_attn import __main__ as self_check
 from pallas_attn import backends
 from scripts import make_venv
-from tests.machine import BACKENDS
+from tests.machine import BACKENDS, ON_GPU
 
 
-def test_self_check_passes(capsys):
+def test_self_check_passes(monkeypatch, capsys):
+    """The interpreters have time for one check of attention, and for KDA's."""
+    if not ON_GPU:
+        first = itertools.islice(self_check._attention_checks(), 3)
+        monkeypatch.setattr(self_check, "_attention_checks", lambda: first)
     assert self_check.main([]) == 0
     rows = [line for line in capsys.readouterr().out.splitlines() if line.endswith(" ok")]
-    assert len(rows) == 4 + 10 * len(BACKENDS)
+    assert len(rows) == (4 + 10 * len(BACKENDS) if ON_GPU else 3 + 3 * len(BACKENDS))
 
 
 def test_self_check_notices_a_wrong_result(monkeypatch, capsys):

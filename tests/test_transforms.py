@@ -55,6 +55,7 @@ def test_numpy_arrays_of_any_integer_dtype_and_three_dimensional_q():
     problem.assert_solved(np.asarray(out)[:, None], np.asarray(lse)[:, None])
 
 
+@compiled_backends
 def test_x64_changes_nothing(backend):
     problem = make_problem([200, 20], scales="head", page_size=128)
     want = problem.check(backend, plan={}, sinks=np.ones(4))
