@@ -7,12 +7,13 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from pallas_attn import boundary, checks
-from pallas_attn.cache import MIN_SCALE, PagedKVCache, check_layer, describe, scale_of
+from pallas_attn.cache import PagedKVCache, check_layer, describe, scale_of
 from pallas_attn.call import check_packed
 from pallas_attn.layouts import CacheSpec, Side
 from pallas_attn.masks import in_order, within
 
 _FP8_MAX = float(jnp.finfo(checks.FP8).max)
+_MIN_SCALE = 2.0**-64  # Of a token, so that one of zeros can be divided by its scale.
 
 
 def token_positions(
@@ -157,7 +158,7 @@ def _append(
             if spec.per_token(scales):
                 # An infinite channel saturates, and must not make the scale infinite too.
                 largest = jnp.where(jnp.isinf(new), 0, jnp.abs(new)).max(axis=-1)
-                scale = jnp.maximum(largest / _FP8_MAX, MIN_SCALE)
+                scale = jnp.maximum(largest / _FP8_MAX, _MIN_SCALE)
                 write(f"{side}_scale", index, scale)
             else:
                 scale = scales[index]

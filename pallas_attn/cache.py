@@ -12,9 +12,6 @@ from jax.typing import DTypeLike
 from pallas_attn import checks, layouts
 from pallas_attn.layouts import CacheSpec, Layout, Side
 
-# Per-token scales are kept at least this large, so that they have a logarithm and an inverse.
-MIN_SCALE = 2.0**-64
-
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)

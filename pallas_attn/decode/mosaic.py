@@ -27,7 +27,7 @@ from pallas_attn.call import Operands, Options, Results, operand_dtype
 from pallas_attn.decode import tiling
 from pallas_attn.decode.mosaic_merge import merge_pieces
 from pallas_attn.decode.schedule import Balanced, Piece, Schedule, Tables
-from pallas_attn.decode.tiling import DEPTH, Tiling
+from pallas_attn.decode.tiling import Tiling
 from pallas_attn.hopper import finish, loops, pages, registers, selected, swapped
 from pallas_attn.hopper.attend import Attender, stage_queries
 from pallas_attn.hopper.launch import launch, run_roles
@@ -38,6 +38,9 @@ from pallas_attn.hopper.selected import SelectedStream
 from pallas_attn.softmax import State
 
 Carry = TypeVar("Carry")
+
+# Two tiles each of K and V keep memory busy. With more in flight, reads get slower.
+_DEPTH = 2
 
 
 def decode(
@@ -60,10 +63,10 @@ def _attend(options: Options, schedule: Schedule, operands: Operands, tables: Ta
     shape = tiling.choose(spec, num_q_heads, q_len)
     block_kv = min(schedule.batch.block_kv, shape.block_kv)  # A plan may be another cache's.
     if sparse:
-        buffers = selected.declare(spec, operands.cache, block_kv, dtype, depth=DEPTH)
+        buffers = selected.declare(spec, operands.cache, block_kv, dtype, depth=_DEPTH)
     else:
         wide_depth = 2 if shape.overlap else 1
-        buffers = pages.declare(spec, operands.cache, block_kv, depth=DEPTH, wide_depth=wide_depth)
+        buffers = pages.declare(spec, operands.cache, block_kv, depth=_DEPTH, wide_depth=wide_depth)
     q_tile = swizzled((shape.block_q, head_dim), dtype)
     swaps = swapped.declare(q_tile, block_kv) if shape.swapped else None
 

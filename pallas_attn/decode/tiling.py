@@ -16,9 +16,6 @@ _MOST_SWAPPED = 16
 _SHORT_TILE = 64
 _TILE_BYTES = 2**14
 
-# Two tiles each of K and V keep memory busy. With more in flight, reads get slower.
-DEPTH = 2
-
 # One block gets through this many tiles in the time that a merge launch takes.
 _TILES_PER_MERGE = 2
 _MAX_SCRATCH_BYTES = 2**30

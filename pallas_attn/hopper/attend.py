@@ -13,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn import series, softmax
 from pallas_attn.hopper.pages import PageStream, Tile
-from pallas_attn.hopper.registers import WGMMA, WIDE, empty_state, iota, spread
+from pallas_attn.hopper.registers import WGMMA, WIDE, empty_state, iota, load_per_column, spread
 from pallas_attn.hopper.rows import any_in_warp
 from pallas_attn.softmax import FLOAT16_BOOST, LEAST_UNIT, LOG2E, State
 
@@ -116,8 +116,7 @@ class Attender:
         return spread(self.layout, x, like) if jnp.ndim(x) else x
 
     def _per_key(self, ref: Any, like: jax.Array) -> jax.Array:
-        row = plgpu.load(ref, layout=self.layout.reduce(0), optimized=False)
-        return plgpu.layout_cast(lax.broadcast_in_dim(row, like.shape, [1]), self.layout)
+        return load_per_column(self.layout, ref, like)
 
     def start(self) -> Running:
         """Returns the running state of no keys."""

@@ -1,7 +1,7 @@
-"""The loops in which warpgroups that share a stream take a run of its tiles.
+"""The loops in which an attender takes a run of tiles.
 
-Warpgroups drift apart by themselves, so that one's softmax runs beside the others' matmuls. Making
-them take turns with barriers was 1 to 2% slower.
+Those that share a stream drift apart by themselves, so that one's softmax runs beside the others'
+matmuls. Making them take turns with barriers was 1 to 2% slower.
 """
 
 from collections.abc import Callable

@@ -4,13 +4,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn import softmax
 
 WGMMA = plgpu.Layout.WGMMA
 ROWS = WGMMA.reduce(1)  # One number for each row of a WGMMA array.
-COLUMNS = WGMMA.reduce(0)
 
 # WGMMA's rows, with eight neighbouring columns per thread: 16 bytes of a 16-bit array.
 WIDE = plgpu.Layout.WGMMA_UPCAST_4X
@@ -62,6 +62,12 @@ def iota(shape: tuple[int, ...], axis: int, layout: Any) -> jax.Array:
 def spread(layout: Any, x: jax.Array, like: jax.Array) -> jax.Array:
     """`softmax.per_row` in the given layout."""
     return plgpu.layout_cast(softmax.per_row(x, like), layout)
+
+
+def load_per_column(layout: Any, ref: Any, like: jax.Array) -> jax.Array:
+    """Loads one number for each column of `like`, and repeats it down the rows."""
+    row = plgpu.load(ref, layout=layout.reduce(0), optimized=False)
+    return plgpu.layout_cast(lax.broadcast_in_dim(row, like.shape, [1]), layout)
 
 
 def empty_state(shape: tuple[int, ...], layout: Any) -> softmax.State:

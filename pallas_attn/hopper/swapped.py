@@ -13,13 +13,12 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn.hopper.attend import Attender, Running, multiply
 from pallas_attn.hopper.pages import Tile
-from pallas_attn.hopper.registers import COLUMNS, WGMMA, matrix_layout
+from pallas_attn.hopper.registers import WGMMA, load_per_column, matrix_layout
 from pallas_attn.hopper.ring import swizzled
 from pallas_attn.hopper.versions import store_small
 from pallas_attn.softmax import State
@@ -76,9 +75,8 @@ class SwappedAttender(Attender):
         weights_smem[...] = weights.astype(weights_smem.dtype)
         store_small(rescale_smem, rescale)
         plgpu.commit_smem()
-        acc, factor = running.state.acc, plgpu.load(rescale_smem, layout=COLUMNS, optimized=False)
-        acc *= plgpu.layout_cast(lax.broadcast_in_dim(factor, acc.shape, [1]), WGMMA)
-        return weights_smem, running.with_acc(acc)
+        acc = running.state.acc
+        return weights_smem, running.with_acc(acc * load_per_column(WGMMA, rescale_smem, acc))
 
     def _multiply_values(self, acc_ref: Any, weights: Any, v_smem: Any) -> None:
         plgpu.wgmma(acc_ref, v_smem.transpose((1, 0)), weights.transpose((1, 0)))
