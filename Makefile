@@ -8,7 +8,7 @@ SETUP := pyproject.toml constraints.txt
 demo: $(VENV)/.base
 	$(PYTHON) -m pallas_attn
 
-# Tests that measure time run afterwards, with the GPU to themselves. Status 5 means that none apply.
+# Tests that need the GPU to themselves run afterwards. Status 5 means that none apply.
 # With a pool of BLAS threads in every worker, the oracles would take minutes.
 test: export OPENBLAS_NUM_THREADS = 1
 test: $(VENV)/.dev

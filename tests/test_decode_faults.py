@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import pallas_attn as pa
+from pallas_attn.decode import tiling
 from reference import Pool
-from tests.machine import compiled_backends, on_gpu
+from tests.machine import BACKENDS, KERNELS, on_gpu
 from tests.problems import (
     BF16,
     FP16,
@@ -19,6 +20,23 @@ from tests.problems import (
     ramp,
     real_activations,
 )
+
+TALL = ["tall mosaic"] * ("mosaic" in KERNELS)
+compiled_backends = pytest.mark.parametrize(
+    "backend", ["xla", *on_gpu(*KERNELS, *TALL)], indirect=True
+)
+
+
+@pytest.fixture(params=[*BACKENDS, *on_gpu(*TALL)])
+def backend(request, monkeypatch):
+    """Adds Mosaic with its 64-row attender, which problems of so few rows would never reach."""
+    if request.param not in TALL:
+        yield request.param
+        return
+    monkeypatch.setattr(tiling, "_MOST_SWAPPED", 0)
+    jax.clear_caches()  # A traced call keeps its tiling.
+    yield "mosaic"
+    jax.clear_caches()
 
 
 @pytest.mark.parametrize("scales", [None, "token"])

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.gpu
 MIXED = [0, 1, 64, 65, 129, 7 * 64, 7 * 128 + 1, 20000] * 8
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize(
     ("dtype", "layout", "layers"),
     [(FP8, "NHD", None), (BF16, "HND", None), (FP8, "interleaved", 3)],

@@ -77,6 +77,7 @@ def test_bits_depend_on_neither_the_batch_nor_the_tokens_per_call(kernel, layout
             part = part.replace(pool=state)
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize(
     ("path", "layout", "dtype"),
     [

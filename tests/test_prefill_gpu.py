@@ -77,6 +77,7 @@ def test_70000_requests(kernel):
     )
 
 
+@pytest.mark.alone
 @pytest.mark.parametrize("tokens", [8, 9], ids=["aligned", "unaligned"])
 def test_dense_rows_past_element_2_to_the_31(kernel, tokens):
     """The last row of a huge batch, all others being empty, matches that row alone."""
