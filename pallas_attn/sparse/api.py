@@ -158,6 +158,8 @@ def _schedule(
     if split_size is not None:
         slot_bytes = tiling.slot_bytes(options, operands)
         return tiling.with_split_size(batch, workers, width, split_size, slot_bytes)
+    if kernel == "triton":  # Past one wave, the GPU deals rows out better than a fixed order does.
+        workers = max(workers, batch.size)
     tiles = ceil_div(width, batch.block_kv)
     run = ceil_div(tiles, max(workers // batch.size, 1))
     return Static(batch, workers, width, max_pieces=ceil_div(tiles, run))
