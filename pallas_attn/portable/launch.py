@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import hashlib
+import inspect
 import linecache
 from collections.abc import Hashable
 from typing import Any
@@ -16,6 +17,7 @@ import triton.language as tl
 from pallas_attn import checks
 from pallas_attn.backends import Target
 from pallas_attn.in_place import is_new, shield, through_refs
+from pallas_attn.portable import ptx
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,22 +43,27 @@ class Launch:
         return shield(self.run(shield(inputs), shield(outputs)))
 
     def run(self, inputs: Any, outputs: Any) -> Any:
-        """Calls jax-triton, whose two versions differ in how an array is updated in place."""
+        """Calls jax-triton, whose two versions differ in how an array is updated in place.
+
+        Whatever a kernel's parameters are called, it is handed the custom call's operands and then
+        its results. So the arrays that it updates must come before the new ones.
+        """
         import jax_triton
 
         (arrays, input_tree), (results, output_tree) = map(jax.tree.flatten, (inputs, outputs))
-        kept = {i: x for i, x in enumerate(results) if not is_new(x)}
-        sources = [f"in{i}" for i in range(len(arrays))]
-        sinks = [f"out{i}" for i in range(len(results))]
         entry = functools.partial(_entry, self.body, self.static, input_tree, output_tree)
+        sources = [f"in{i}" for i in range(len(arrays))]
         options: dict[str, Any] = {
             "grid": self.blocks,
             "num_warps": self.num_warps,
             "num_stages": self.num_stages,
             "compute_capability": self.target.cuda_capability,
         }
-        if jax_triton.__version_info__ < (0, 4):
-            results = jax_triton.triton_call(
+
+        def with_aliases() -> list[jax.Array]:
+            kept = {i: x for i, x in enumerate(results) if not is_new(x)}
+            sinks = [f"out{i}" for i in range(len(results))]
+            return jax_triton.triton_call(
                 *arrays,
                 *kept.values(),
                 kernel=entry(*sources, *(f"old{i}" for i in kept), *sinks),
@@ -65,22 +72,28 @@ class Launch:
                 enable_fp_fusion=False,
                 **options,
             )
+
+        def with_refs(refs: dict[int, Any], shapes: dict[int, Any]) -> dict[int, jax.Array]:
+            return jax_triton.triton_call(
+                *arrays,
+                *refs.values(),
+                kernel=entry(*sources, *(f"out{i}" for i in (*refs, *shapes))),
+                out_type=shapes,
+                backend_options=self._compiler_options(),
+                **options,
+            )
+
+        takes_refs = "out_type" in inspect.signature(jax_triton.triton_call).parameters
+        written = through_refs(with_refs, results) if takes_refs else with_aliases()
+        return jax.tree.unflatten(output_tree, written)
+
+    def _compiler_options(self) -> dict[str, Any]:
+        options: dict[str, Any] = {"enable_fp_fusion": False}
+        if self.target.cuda_capability is None:
+            _mend_amd()
         else:
-            if self.target.cuda_capability is None:
-                _mend_amd()
-
-            def call(refs: dict[int, Any], shapes: dict[int, Any]) -> dict[int, jax.Array]:
-                return jax_triton.triton_call(
-                    *arrays,
-                    **{sinks[i]: ref for i, ref in refs.items()},
-                    kernel=entry(*sources, *sinks),
-                    out_type=shapes,
-                    backend_options={"enable_fp_fusion": False},
-                    **options,
-                )
-
-            results = through_refs(call, results)
-        return jax.tree.unflatten(output_tree, results)
+            options["ptx_version"] = ptx.version_for(self.target.cuda_capability)
+        return options
 
 
 @functools.cache
