@@ -12,6 +12,8 @@ from typing import Any, Literal, get_args
 
 import jax
 
+from pallas_attn import needs
+
 Backend = Literal["mosaic", "triton", "xla"]
 KERNELS: tuple[Backend, ...] = ("mosaic", "triton")
 
@@ -42,7 +44,7 @@ class Target:
     kind: str
     compute_capability: str | None
     num_cores: int
-    can_interpret: bool = jax.__version_info__ >= (0, 12)
+    can_interpret: bool = jax.__version_info__ >= (0, 12, 1)
     interprets_triton: bool = False
 
     @property
@@ -97,13 +99,24 @@ def tracing_for(target: Target) -> Iterator[None]:
 
 def obstacle(kernel: Backend, target: Target) -> str | None:
     """Says why no kernel of this back end can run on `target` as installed, or returns None."""
-    if jax.__version_info__ < (0, 11, 2):
-        return f"it needs JAX 0.11.2 or newer, on Python 3.12 or newer; this is {jax.__version__}"
+    return _mosaic_obstacle(target) if kernel == "mosaic" else _triton_obstacle(target)
+
+
+def _mosaic_obstacle(target: Target) -> str | None:
+    if jax.__version_info__ < (0, 11):
+        return f"it needs JAX 0.11.0 or newer, on Python 3.12 or newer; this is {jax.__version__}"
     if not target.interpret:
-        return wrong_gpu(kernel, target) or (_triton_fault() if kernel == "triton" else None)
-    if kernel == "triton":
+        return wrong_gpu("mosaic", target) or needs.missing("mosaic")
+    if not target.can_interpret:
+        return f"with no GPU it needs JAX 0.12.1 or newer; this is {jax.__version__}"
+    return needs.missing("mosaic") or needs.missing("interpreter")
+
+
+def _triton_obstacle(target: Target) -> str | None:
+    if target.interpret:
         return None if target.interprets_triton else "it needs a GPU"
-    return None if target.can_interpret else "with no GPU it needs JAX 0.12's interpreter"
+    reason = wrong_gpu("triton", target) or _triton_fault() or needs.missing("triton")
+    return reason or (None if target.cuda_capability else needs.missing("rocm"))
 
 
 def wrong_gpu(kernel: Backend, target: Target) -> str | None:
@@ -112,6 +125,11 @@ def wrong_gpu(kernel: Backend, target: Target) -> str | None:
         return f"it needs a Hopper GPU (H100, H200), and this is {target.kind}"
     if target.cuda_capability is not None and target.cuda_capability < 80:
         return f"it needs an Ampere GPU or newer, and this is {target.kind}"
+    if target.cuda_capability is None and not str(target.compute_capability).startswith("gfx9"):
+        return (
+            "on AMD it needs a CDNA GPU (MI300, MI355), since jaxlib launches only warps of 64 "
+            f"lanes, and this is {target.kind} ({target.compute_capability})"
+        )
     return None
 
 
@@ -122,7 +140,7 @@ def _triton_fault() -> str | None:
     cache_folder = os.environ.get(_TRITON_CACHE)
     try:
         bridge, triton = map(importlib.import_module, ("jax_triton", "triton"))
-    except ImportError as error:
+    except (ImportError, AttributeError) as error:  # The second, if it uses a name that is gone.
         return f"{fix} ({error})"
     finally:  # Importing jax-triton clears this, which breaks Triton for PyTorch in this process.
         os.environ.pop(_TRITON_CACHE, None)
@@ -132,8 +150,9 @@ def _triton_fault() -> str | None:
     if (ours >= (0, 4) and theirs >= (3, 7)) or (ours[:3] == (0, 3, 1) and theirs == (3, 6)):
         return None
     return (
-        f"{fix}, or else jax-triton 0.3.1 with Triton 3.6, and this is jax-triton "
-        f"{bridge.__version__} with Triton {triton.__version__}"
+        "it needs jax-triton 0.4 or newer with Triton 3.7 or newer, or jax-triton 0.3.1 with "
+        f"Triton 3.6, and this is jax-triton {bridge.__version__} with Triton "
+        f'{triton.__version__}. With JAX 0.10, run pip install "triton==3.6.*"'
     )
 
 
@@ -156,8 +175,13 @@ def choose(name: str, backend: Backend | None, target: Target, unfit: Unfit) -> 
     message = " ".join(refusals)
     if backend is not None:
         raise NotImplementedError(f'{message} Use backend="xla" or None.')
-    if message not in _warned:
-        advice = 'Using XLA, which is slower. Pass backend="xla" to silence this.'
-        warnings.warn(f"{message} {advice}", FallbackWarning, stacklevel=3)
-        _warned.add(message)
+    advice = 'Using XLA, which is slower. Pass backend="xla" to silence this.'
+    warn_once(f"{message} {advice}", FallbackWarning)
     return "xla"
+
+
+def warn_once(message: str, category: type[Warning]) -> None:
+    """Warns the caller of the public function whose helper calls this."""
+    if message not in _warned:
+        warnings.warn(message, category, stacklevel=4)
+        _warned.add(message)

@@ -35,8 +35,8 @@ def _default_numerics() -> Iterator[None]:
 
 
 # The jit traces and lowers an operation once, however many layers call it.
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _call(function: Callable[..., Any], options: Hashable, *operands: Any) -> Any:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _call(function: Callable[..., Any], options: Hashable, train_with: str, *operands: Any) -> Any:
     leaves, tree = jax.tree.flatten(operands)
     _warn_of_gathering(leaves)
 
@@ -47,15 +47,23 @@ def _call(function: Callable[..., Any], options: Hashable, *operands: Any) -> An
     with _default_numerics():
         plain = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves]
         jaxpr, result = jax.make_jaxpr(pallas_attn, return_shape=True)(*plain)
-    outputs = _primitive.bind(*leaves, jaxpr=jaxpr)
+    outputs = _primitive.bind(*leaves, jaxpr=jaxpr, train_with=train_with)
     if varying := frozenset().union(*(jax.typeof(x).mat.varying for x in leaves)):
         outputs = [lax.pcast(x, tuple(sorted(varying)), to="varying") for x in outputs]
     return jax.tree.unflatten(jax.tree.structure(result), outputs)
 
 
-def call(function: Callable[..., Result], options: Hashable, *operands: Any) -> Result:
-    """Returns `function(options, *operands)`. `options` is static; `operands` are pytrees."""
-    return _call(function, options, *operands)
+def call(
+    function: Callable[..., Result],
+    options: Hashable,
+    *operands: Any,
+    train_with: str = "jax.nn.dot_product_attention",
+) -> Result:
+    """Returns `function(options, *operands)`. `options` is static; `operands` are pytrees.
+
+    `train_with` is what the error of `jax.grad` offers in the function's place.
+    """
+    return _call(function, options, train_with, *operands)
 
 
 def _warn_of_gathering(operands: Sequence[jax.Array]) -> None:
@@ -71,11 +79,11 @@ def _warn_of_gathering(operands: Sequence[jax.Array]) -> None:
             return
 
 
-def _abstract_eval(*_: Any, jaxpr: Any) -> tuple[Any, Any]:
+def _abstract_eval(*_: Any, jaxpr: Any, **__: Any) -> tuple[Any, Any]:
     return jaxpr.out_avals, jaxpr.effects
 
 
-def _lower(context: Any, *operands: Any, jaxpr: Any) -> Any:
+def _lower(context: Any, *operands: Any, jaxpr: Any, **_: Any) -> Any:
     plain = context.replace(avals_in=jaxpr.in_avals)
     with _default_numerics():
         outputs = mlir.lower_fun(core.jaxpr_as_fun(jaxpr), multiple_results=True)(plain, *operands)
@@ -85,27 +93,34 @@ def _lower(context: Any, *operands: Any, jaxpr: Any) -> Any:
 
 
 def _vmap(
-    operands: Sequence[jax.Array], axes: Sequence[int | None], *, jaxpr: Any
-) -> tuple[Any, list[int]]:
+    _: Any, operands: Sequence[jax.Array], axes: Sequence[int | None], **params: Any
+) -> tuple[Any, list[int | None]]:
     """Runs the calls one after another. Unmapped operands, such as a pool, are not copied."""
     mapped = {i: jnp.moveaxis(operands[i], a, 0) for i, a in enumerate(axes) if a is not None}
 
     def one(sliced: dict[int, jax.Array]) -> Any:
-        return _primitive.bind(*(sliced.get(i, x) for i, x in enumerate(operands)), jaxpr=jaxpr)
+        return _primitive.bind(*(sliced.get(i, x) for i, x in enumerate(operands)), **params)
 
-    outputs = lax.map(one, mapped)
-    return outputs, [0] * len(outputs)
+    outputs = lax.map(one, mapped) if mapped else one({})
+    return outputs, [0 if mapped else None] * len(outputs)
 
 
-def _refuse_derivative(*_: Any, **__: Any) -> NoReturn:
-    raise NotImplementedError(
+class NoDerivativeError(NotImplementedError, ValueError):
+    """A caller may catch it as either: the feature is absent, and so the call is a bad one."""
+
+
+def _refuse_derivative(*_: Any, train_with: str, **__: Any) -> NoReturn:
+    raise NoDerivativeError(
         "pallas_attn is for inference and has no derivatives. Apply jax.lax.stop_gradient to "
-        "its inputs, or train with jax.nn.dot_product_attention."
+        f"its inputs, or train with {train_with}."
     )
 
 
-_primitive.def_impl(lambda *operands, jaxpr: core.jaxpr_as_fun(jaxpr)(*operands))
+_primitive.def_impl(lambda *operands, jaxpr, **_: core.jaxpr_as_fun(jaxpr)(*operands))
+# JAX is making more and more of `jax.numpy` "high" primitives, such as `searchsorted`, and would
+# take this one for high as well. Its own lowering lowers those inside it.
+_primitive.is_high = lambda *_, **__: False  # type: ignore[method-assign]
 _primitive.def_effectful_abstract_eval(_abstract_eval)
 mlir.register_lowering(_primitive, _lower)
-batching.primitive_batchers[_primitive] = _vmap
+batching.fancy_primitive_batchers[_primitive] = _vmap
 ad.primitive_jvps[_primitive] = _refuse_derivative

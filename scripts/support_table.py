@@ -26,6 +26,7 @@ _CARDS = {
     "Ada (L4, L40, RTX 40)": "8.9",
     "Blackwell (B200, RTX 50)": "10.0",
     "AMD (MI300, MI355)": "gfx950",
+    "AMD's RDNA cards (Radeon RX)": "gfx1100",
     "Turing (T4) and older": "7.5",
 }
 

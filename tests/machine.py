@@ -14,7 +14,8 @@ H100 = backends.Target("NVIDIA H100 80GB HBM3", "9.0", num_cores=132)
 HAS_MOSAIC = backends.obstacle("mosaic", H100) is None
 ON_GPU = jax.default_backend() == "gpu"
 ON_HOPPER = HAS_MOSAIC and backends.current_target().compute_capability == "9.0"
-INTERPRETED = HAS_MOSAIC and not ON_GPU
+# interpreter.py makes the interpreter serve some versions on which users cannot have it.
+INTERPRETED = HAS_MOSAIC and not ON_GPU and jax.__version_info__ >= (0, 11, 2)
 INTERPRETS_TRITON = INTERPRETED and importlib.util.find_spec("triton") is not None
 
 _RUNS = {
@@ -24,7 +25,7 @@ _RUNS = {
 KERNELS = tuple(name for name, runs in _RUNS.items() if runs)
 BACKENDS = ("xla", *KERNELS)
 
-needs_mosaic = pytest.mark.skipif(not HAS_MOSAIC, reason="Mosaic needs JAX 0.11.2")
+needs_mosaic = pytest.mark.skipif(not HAS_MOSAIC, reason="Mosaic needs JAX 0.11.0")
 runs_mosaic = pytest.mark.skipif("mosaic" not in BACKENDS, reason="Mosaic cannot run here")
 
 

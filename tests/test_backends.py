@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import pallas_attn as pa
-from pallas_attn import backends
+from pallas_attn import backends, needs
 from pallas_attn.backends import Target
 from scripts import support_table
 from tests import call_shapes
@@ -30,6 +30,7 @@ def install(monkeypatch, jax_triton, triton):
     )
     monkeypatch.setitem(sys.modules, "jax_triton", bridge)
     monkeypatch.setitem(sys.modules, "triton", types.SimpleNamespace(__version__=triton))
+    monkeypatch.setattr(needs, "missing", lambda part: None)
 
 
 def default(target, function, args):
@@ -51,10 +52,10 @@ def test_the_default_is_the_fastest_kernel_that_is_installed(monkeypatch):
 @pytest.mark.usefixtures("without_triton")
 @pytest.mark.parametrize(
     ("target", "q", "reason"),
-    [(L4, Q, "Hopper GPU .* L4|needs JAX 0.11.2"), (H100, Q.astype(FP16), "cache in q's dtype")],
+    [(L4, Q, "Hopper GPU .* L4|needs JAX 0.11.0"), (H100, Q.astype(FP16), "cache in q's dtype")],
 )
 def test_fallback_on_a_gpu_warns_once_and_a_forced_kernel_raises(target, q, reason):
-    extra = r"pallas_attn\[triton\]|needs JAX 0.11.2"
+    extra = r"pallas_attn\[triton\]"
     with backends.tracing_for(target):
         with pytest.warns(pa.FallbackWarning, match=f"({reason}).*({extra})") as caught:
             _ = decode(q), decode(q), decode(q, backend="xla")
@@ -72,12 +73,13 @@ def test_each_fallback_warning_points_at_the_caller():
     assert [warning.filename for warning in caught] == [sys.modules[paged.__module__].__file__] * 3
 
 
-@needs_mosaic
 @pytest.mark.usefixtures("without_triton")
 @pytest.mark.parametrize(
     ("target", "versions", "reason"),
     [
         (T4, ("0.4.1", "3.9.0"), "Ampere GPU or newer, and this is T4"),
+        (Target("RX 7900", "gfx1100", 48), ("0.4.1", "3.9.0"), r"64 lanes, .* \(gfx1100\)"),
+        (Target("RX 9070", "gfx1201", 32), ("0.4.1", "3.9.0"), "needs a CDNA GPU"),
         (L4, ("0.4.1", "3.6.0"), "this is jax-triton 0.4.1 with Triton 3.6.0"),
         (L4, ("0.3.1", "3.9.0"), "this is jax-triton 0.3.1 with Triton 3.9.0"),
         (Target("cpu", None, 4), ("0.4.1", "3.9.0"), "it needs a GPU"),
@@ -108,6 +110,51 @@ def test_mosaic_declines_an_interpreter_that_cannot_run_it():
         decode(backend="mosaic")
 
 
+@pytest.mark.parametrize("keys", [BF16, FP16, FP8])
+@pytest.mark.parametrize("backend", [None, "triton"])
+def test_float32_queries_warn_once_of_leaving_the_tensor_cores(keys, backend, monkeypatch):
+    monkeypatch.setattr(backends, "_warned", set())
+    if backends.obstacle("triton", L4):
+        pytest.skip("It needs Triton")
+    calls = [
+        call_shapes.decode(2, 1, (8, 2), 64, 16, FP32, keys, backend=backend),
+        call_shapes.paged_prefill((8, 2), 64, 16, FP32, keys, backend=backend),
+        call_shapes.sparse(2, (8, 2), 64, 16, FP32, keys, backend=backend),
+    ]
+    advice = rf"not on the tensor cores.* q.astype\(jnp.{'float16' if keys == FP16 else 'bfloat16'}"
+    for function, args in calls:
+        backends._warned.clear()
+        with backends.tracing_for(L4), pytest.warns(UserWarning, match=advice) as caught:
+            jax.eval_shape(lambda *x, f=function: [f(*x), f(*x)], *args)
+        assert [(x.category, x.filename) for x in caught] == [(UserWarning, __file__)]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("q", "keys", "backend"), [(FP32, FP32, None), (BF16, FP8, None), (FP32, BF16, "xla")]
+)
+def test_no_other_call_warns_of_its_dtypes(q, keys, backend, monkeypatch):
+    monkeypatch.setattr(backends, "_warned", set())
+    if backends.obstacle("triton", L4):
+        pytest.skip("It needs Triton")
+    function, args = call_shapes.decode(2, 1, (8, 2), 64, 16, q, keys, backend=backend)
+    with backends.tracing_for(L4):
+        assert jax.eval_shape(function, *args).dtype == q
+
+
+@pytest.mark.skipif(ON_GPU or not Target.can_interpret, reason="It needs the stock interpreter")
+def test_interpreted_mosaic_finishes_with_fewer_threads_than_warpgroups():
+    """A user's process has none of the suite's extra devices. This kernel has three warpgroups."""
+    code = (
+        "from tests.problems import make_problem;"
+        "lens = [130, 1, 0, 257, 300, 5, 128, 77, 200];"
+        "make_problem(lens, head_dim=256, page_size=128, scales='token').check('mosaic')"
+    )
+    one_thread = os.environ | {"PJRT_NPROC": "1", "JAX_NUM_CPU_DEVICES": "1"}
+    root = support_table.PAGE.parents[1]
+    subprocess.run([sys.executable, "-c", code], cwd=root, env=one_thread, check=True, timeout=200)
+
+
 def test_importing_the_package_loads_no_triton():
     code = "import sys, pallas_attn; assert not {'triton', 'jax_triton'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], cwd=support_table.PAGE.parents[1], check=True)
@@ -129,7 +176,6 @@ def test_a_triton_kernel_names_the_same_file_in_every_process(triton):
     assert first == second
 
 
-@needs_mosaic
 @pytest.mark.usefixtures("without_triton")
 @pytest.mark.parametrize("folder", [None, "mine"])
 def test_looking_for_triton_leaves_its_cache_folder_alone(folder, tmp_path, monkeypatch):

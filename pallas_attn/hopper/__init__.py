@@ -1,4 +1,4 @@
 """Building blocks of the Mosaic GPU kernels for Hopper.
 
-Import these only once `backends.obstacle` has passed: they need JAX 0.11.2.
+Import these only once `backends.obstacle` has passed: it checks for the names that they use.
 """

@@ -9,6 +9,7 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn.backends import Target
+from pallas_attn.hopper.versions import without_vmap_rule
 from pallas_attn.in_place import shield, through_refs
 
 ROLE = "role"  # The axis that numbers a block's warpgroups.
@@ -39,7 +40,7 @@ def launch(
         trees = jax.tree_util.treedef_tuple((input_tree, output_tree, scratch_tree))
         body(*jax.tree.unflatten(trees, refs))
 
-    results = plgpu.kernel(
+    kernel = plgpu.kernel(
         flat_body,
         out_type=output_types,
         scratch_types=scratch_types,
@@ -55,9 +56,16 @@ def launch(
             unsafe_no_auto_barriers=True,
             lowering_semantics=plgpu.LoweringSemantics.Lane,
         ),
-        interpret=plgpu.InterpretGPUParams(detect_races=True) if target.interpret else None,
-    )(*input_leaves)
-    return jax.tree.unflatten(output_tree, results)
+        interpret=_interpreter_params() if target.interpret else None,
+    )
+    return jax.tree.unflatten(output_tree, without_vmap_rule(kernel)(*input_leaves))
+
+
+def _interpreter_params() -> Any:
+    """Imports the interpreter's private names only now, so that a GPU never rests on them."""
+    from pallas_attn.hopper.interpret import interpreter_params
+
+    return interpreter_params()
 
 
 def run_roles(roles: Sequence[Callable[[], None]], registers: Sequence[int] | None) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn import softmax
@@ -24,10 +25,9 @@ WIDENING = plgpu.Layout.TILED(
 
 def _tiled(tiles: Any, warp_dims: Any, lane_dims: Any) -> Any:
     """Returns a layout in the canonical form that Mosaic requires: without axes of size 1."""
-    layout: Any = plgpu.Layout.TILED(
+    canonical = mgpu.TiledLayout(
         plgpu.Tiling(tiles), warp_dims, lane_dims, vector_dim=-1, _check_canonical=False
-    )
-    canonical = layout.to_mgpu().canonicalize()
+    ).canonicalize()
     return plgpu.Layout.TILED(
         canonical.tiling, canonical.warp_dims, canonical.lane_dims, canonical.vector_dim
     )
