@@ -43,7 +43,7 @@ def _unpack(num_tokens: int, lens: jax.Array, offsets: jax.Array) -> tuple[jax.A
     rows, stops = jnp.arange(num_tokens), offsets[1:]
     if not len(lens):
         return jnp.full_like(rows, -1), jnp.full_like(rows, -1)
-    requests = (stops <= rows[:, None]).sum(axis=1)
+    requests = jnp.repeat(jnp.arange(len(lens)), jnp.diff(offsets), total_repeat_length=num_tokens)
     positions = jnp.maximum(lens, 0)[requests] - (stops[requests] - rows)
     live = (rows < stops[-1]) & in_order(offsets[:-1], stops, jnp.arange(len(lens)), num_tokens)
     return jnp.where(live, requests, -1), jnp.where(live, positions, -1)
@@ -131,7 +131,8 @@ def append_kv(
     for side, new in tokens.items():
         form = (len(slots), spec.num_kv_heads, spec.channels(side))
         checks.shape(side, new, form, why="slots, the cache's heads, its head size")
-    written = boundary.call(_append, spec, cache, tokens, slots, check_layer(spec, layer))
+    arrays = cache, tokens, slots, check_layer(spec, layer)
+    written = boundary.call(_append, spec, *arrays, train_with="keys and values in no cache")
     return dataclasses.replace(cache, **written)  # type: ignore[arg-type]
 
 
@@ -162,7 +163,7 @@ def _append(
                 write(f"{side}_scale", index, scale)
             else:
                 scale = scales[index]
-            new = new / scale[..., None]
+            new = jnp.where(new == 0, new, new / scale[..., None])  # A scale may be 0.
         if spec.dtype == checks.FP8:
             new = jnp.clip(new, -_FP8_MAX, _FP8_MAX)  # A plain cast turns 465 into NaN.
         index = (*layer, *spec.token_index(side, pages, offsets))

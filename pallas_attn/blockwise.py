@@ -8,6 +8,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import ArrayLike
 
 from pallas_attn import masks, softmax
 from pallas_attn.cache import pool_of, scale_of
@@ -53,8 +54,11 @@ def attend(
     spec, shape, (starts, stops) = options.spec, q.shape[:-1], visible
     rows = (*shape[:2], spec.num_kv_heads, shape[2] // spec.num_kv_heads)
     q = q.reshape(*rows, -1).astype(jnp.float32)
-    scale = options.scale * (1.0 if operands.scale is None else operands.scale)
+    scale, gain = _split_scale(options, operands)
     first, last = starts[:, :1], stops[:, -1:]
+
+    def weigh(difference: jax.Array) -> jax.Array:
+        return softmax.exp(difference * gain)
 
     def add_block(step: jax.Array, state: softmax.State) -> softmax.State:
         keys = first + step * block + jnp.arange(block)
@@ -64,23 +68,42 @@ def attend(
             live &= found
         k, v = (_read(spec, operands, side, slots, live) for side in ("k", "v"))
         scores = jnp.einsum("bthgd,bshd->bthgs", q, k, precision=lax.Precision.HIGHEST)
-        logits = softmax.cap_logits(scores * scale, options.soft_cap)
+        logits = softmax.cap_logits(scores * scale, options.soft_cap, _cap)
         seen = within(keys[:, None], starts[..., None], stops[..., None]) & live[:, None]
         logits = jnp.where(seen[:, :, None, None], logits, -jnp.inf)
         row_max = logits.max(axis=-1, initial=softmax.NO_LOGIT)
-        weights = softmax.exp(logits - row_max[..., None])
+        weights = weigh(logits - row_max[..., None])
         acc = jnp.einsum("bthgs,bshd->bthgd", weights, v, precision=lax.Precision.HIGHEST)
         lost = (live & ~found).any(axis=1)[:, None, None, None]
         for layer in operands.layer:
             lost |= ~within(layer, 0, spec.num_layers or 0) & (first < last)[..., None, None]
         row_sum = jnp.where(lost, jnp.nan, weights.sum(axis=-1))
-        return softmax.combine([state, softmax.State(acc, row_max, row_sum)])
+        return softmax.combine([state, softmax.State(acc, row_max, row_sum)], weigh=weigh)
 
     steps = masks.cdiv(jnp.maximum(last - first, 0).max(), block)
     state = lax.fori_loop(0, steps, add_block, softmax.empty((*rows, spec.value_dim)))
     sinks = None if operands.sinks is None else operands.sinks.reshape(rows[2:])
-    out, lse = softmax.finish(state, sinks)
+    row_max = jnp.where(state.row_max == softmax.NO_LOGIT, state.row_max, state.row_max * gain)
+    out, lse = softmax.finish(state._replace(row_max=row_max), sinks)
     return out.reshape(*shape, -1).astype(operands.q.dtype), lse.reshape(shape)
+
+
+def _split_scale(options: Options, operands: Operands) -> tuple[ArrayLike, ArrayLike]:
+    """Returns the scale as a factor for the scores, and a gain for their distance from the maximum.
+
+    So no scale makes a logit overflow. A cap needs whole logits, and bounds them by itself.
+    """
+    scale = options.scale * (1.0 if operands.scale is None else operands.scale)
+    if options.soft_cap is not None:
+        return scale, 1.0
+    # Leaving a factor of 2 with the scores keeps the gain times log2(e) finite.
+    return jnp.clip(scale, -2.0, 2.0), jnp.maximum(jnp.abs(scale) / 2, 1.0)
+
+
+def _cap(logits: jax.Array, cap: float) -> jax.Array:
+    """Where tanh changes nothing it is left out, since the ratio may have underflowed to 0."""
+    ratio = jnp.where(logits == 0, 0.0, logits * (1 / cap))  # XLA may fold scale / cap to infinity.
+    return jnp.where(jnp.abs(ratio) < 2.0**-12, logits, cap * jnp.tanh(ratio))
 
 
 def _read(

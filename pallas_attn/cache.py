@@ -81,16 +81,15 @@ class PagedKVCache:
         (8, 2, 16, 64)
         """
         layouts.check_layout(layout)
-        checks.dtype("the cache", dtype, checks.KV_DTYPES)
         spec = CacheSpec(
             layout=layout,
-            dtype=jnp.dtype(dtype),
-            num_layers=checks.optional_count("num_layers", num_layers),
+            dtype=checks.dtype_option("dtype", dtype, checks.KV_DTYPES),
+            num_layers=None if num_layers is None else checks.count("num_layers", num_layers),
             num_pages=checks.count("num_pages", num_pages),
             page_size=checks.count("page_size", page_size),
             num_kv_heads=checks.count("num_kv_heads", num_kv_heads),
             head_dim=checks.count("head_dim", head_dim),
-            value_dim=checks.optional_count("value_dim", value_dim) or head_dim,
+            value_dim=checks.count("value_dim", head_dim if value_dim is None else value_dim),
         )
         if layout == "interleaved" and spec.value_dim != head_dim:
             raise ValueError(
@@ -143,6 +142,15 @@ class PagedKVCache:
         return describe(self).dtype
 
 
+# Exported programs store this name and the layout's, so neither may change.
+jax.export.register_pytree_node_serialization(
+    PagedKVCache,
+    serialized_name="pallas_attn.PagedKVCache",
+    serialize_auxdata=lambda static: static[0].encode(),
+    deserialize_auxdata=lambda stored: (stored.decode(),),
+)
+
+
 def pool_of(cache: PagedKVCache, side: Side) -> jax.Array:
     """Returns the array that holds `side`."""
     return cache.k if side == "k" or cache.v is None else cache.v
@@ -178,6 +186,11 @@ def describe(cache: PagedKVCache) -> CacheSpec:
     if cache.v is not None:
         checks.shape("cache.v", cache.v, spec.pool_shape("v"), why=f"to match cache.k: {why}")
         checks.dtype("cache.v, like cache.k,", cache.v.dtype, (spec.dtype,))
+    if not spec.value_dim:
+        raise ValueError(
+            f"cache.v must have a head size of at least 1, got {list(pool_of(cache, 'v').shape)}. "
+            "To attend to the keys themselves, pass them as v too."
+        )
     for name, scale in (("cache.k_scale", cache.k_scale), ("cache.v_scale", cache.v_scale)):
         if scale is None:
             continue

@@ -8,11 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from pallas_attn import backends, checks
+from pallas_attn import backends, checks, softmax
 from pallas_attn.backends import Backend, Target
 from pallas_attn.cache import PagedKVCache, check_layer
 from pallas_attn.layouts import CacheSpec
 from pallas_attn.softmax import State
+
+# The kernels hold whole logits in float32. Past this scale, a score of 256 would overflow.
+_LARGEST_SCALE = 2.0**120
 
 
 class Keywords(TypedDict, total=False):
@@ -99,10 +102,18 @@ def check_call(
         target=backends.current_target(),
         window=checks.optional_count("window", window),
         scale=static_scale,
-        soft_cap=None if soft_cap is None else checks.number("soft_cap", soft_cap, positive=True),
-        return_lse=bool(return_lse),
+        soft_cap=_check_cap(soft_cap),
+        return_lse=checks.switch("return_lse", return_lse),
     )
     return options, Operands(q, cache, page_table, check_layer(spec, layer), traced_scale, sinks)
+
+
+def _check_cap(soft_cap: float | None) -> float | None:
+    """Moves a cap into the range that the back ends take, which changes no float32 result."""
+    if soft_cap is None:
+        return None
+    cap = checks.number("soft_cap", soft_cap, positive=True)
+    return None if cap > softmax.IDLE_CAP else max(cap, softmax.LEAST_CAP)
 
 
 def check_sinks(sinks: ArrayLike | None, q: jax.Array) -> jax.Array | None:
@@ -145,11 +156,29 @@ def operand_dtype(spec: CacheSpec, q_dtype: np.dtype) -> np.dtype:
     return q_dtype if spec.dtype == q_dtype else jnp.dtype(jnp.float32)
 
 
-def unfit(spec: CacheSpec, operands: Operands, too_large: str | None) -> dict[Backend, str | None]:
+def warn_of_float32(backend: Backend, options: Options, q: jax.Array) -> None:
+    """Warns once if the dtype of q alone keeps a kernel off the tensor cores."""
+    keys = options.spec.dtype
+    if backend == "xla" or options.target.interpret or keys == jnp.float32:
+        return
+    if operand_dtype(options.spec, q.dtype) == jnp.float32:
+        wanted = "bfloat16" if keys == checks.FP8 else keys.name
+        backends.warn_once(
+            f"q is {q.dtype.name} and the keys are {keys.name}, so attention multiplies in float32 "
+            f"and not on the tensor cores, which is slower. Pass q.astype(jnp.{wanted}); a rotary "
+            "embedding often leaves q in float32.",
+            UserWarning,
+        )
+
+
+def unfit(options: Options, operands: Operands, too_large: str | None) -> dict[Backend, str | None]:
     """Says why each kernel cannot read these queries and keys. `too_large` rules both out."""
+    both = too_large
+    if abs(options.scale) > _LARGEST_SCALE:
+        both = f"it needs a scale within ±{_LARGEST_SCALE:.2g}, not {options.scale:g}"
     return {
-        "mosaic": _mosaic_unfit(spec, operands) or too_large,
-        "triton": _triton_unfit(spec, operands) or too_large,
+        "mosaic": _mosaic_unfit(options.spec, operands) or both,
+        "triton": _triton_unfit(options.spec, operands) or both,
     }
 
 

@@ -1,7 +1,7 @@
 """Checks on shapes, dtypes and options. They run while tracing and read no array's values."""
 
-import math
 import numbers
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +11,8 @@ import numpy as np
 from jax.typing import DTypeLike
 
 INT32_MAX = 2**31 - 1
+FLOAT32_MAX = float(jnp.finfo(jnp.float32).max)
+FLOAT32_TINY = float(jnp.finfo(jnp.float32).tiny)  # The least normal number.
 FLOATS = (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16), jnp.dtype(jnp.float32))
 FP8 = jnp.dtype(jnp.float8_e4m3fn)
 KV_DTYPES = (*FLOATS, FP8)
@@ -41,6 +43,18 @@ def dtype(name: str, got: DTypeLike, allowed: Sequence[np.dtype]) -> None:
             f"{name} must have dtype {' or '.join(d.name for d in allowed)}, got "
             f"{jnp.dtype(got).name}. Convert it with .astype()."
         )
+
+
+def dtype_option(name: str, value: Any, allowed: Sequence[np.dtype]) -> np.dtype:
+    """Returns the dtype that an option names, which must be one of those `allowed`."""
+    try:
+        found = None if value is None else jnp.dtype(value)
+    except (TypeError, ValueError):
+        found = None
+    if found is None or found not in allowed:
+        choices = " or ".join(f"jnp.{d.name}" for d in allowed)
+        raise ValueError(f"{name} must be {choices}, got {value if found is None else found}.")
+    return found
 
 
 def _array(name: str, value: Any) -> jax.Array | np.ndarray:
@@ -75,6 +89,8 @@ def integers(name: str, value: Any, *forms: Axes, why: str = "") -> jax.Array:
     Wider values saturate, so a bad index stays bad.
     """
     array = _array(name, value)
+    if array.shape == (0,):
+        array = _no_integers(forms)
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise ValueError(
             f"{name} must have an integer dtype, got {array.dtype.name}. "
@@ -88,49 +104,72 @@ def integers(name: str, value: Any, *forms: Axes, why: str = "") -> jax.Array:
     return jnp.asarray(array.astype(np.int32))
 
 
-def _static(name: str, value: Any) -> None:
+def _no_integers(forms: Sequence[Axes]) -> np.ndarray:
+    """Returns what `[]` means. NumPy gives it a float dtype, and one axis even as a table."""
+    columns = forms[0][1:] if forms else ()
+    return np.zeros((0, *(n if isinstance(n, int) else 1 for n in columns)), np.int32)
+
+
+def _static(name: str, value: Any, kind: str = "a Python number") -> None:
     if isinstance(value, jax.core.Tracer):
         raise ValueError(
-            f"{name} must be a Python number, got a traced array. Under jax.jit, close over "
-            "it or list it in static_argnames."
+            f"{name} must be {kind}, got a traced array. Under jax.jit, close over it or list it "
+            "in static_argnames."
         )
 
 
-def count(name: str, value: Any, *, least: int = 1) -> int:
-    """Returns `value` as a static integer of at least `least`."""
+def _integer(name: str, value: Any, least: int) -> int:
     _static(name, value)
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}.")
     return int(value)
 
 
-def switch(name: str, value: Any) -> bool:
-    """Returns `value` as a static boolean."""
-    _static(name, value)
-    if not isinstance(value, bool | np.bool_):
-        raise ValueError(f"{name} must be True or False, got {value!r}.")
-    return bool(value)
+def count(name: str, value: Any, *, least: int = 1) -> int:
+    """Returns `value` as a static int32 of at least `least`."""
+    if (found := _integer(name, value, least)) > INT32_MAX:
+        raise ValueError(f"{name} must be at most {INT32_MAX}, as indices are int32, got {found}.")
+    return found
 
 
 def optional_count(name: str, value: Any) -> int | None:
-    """Like `count`, with None for "not set". Counts past any context's length are capped."""
-    return None if value is None else min(count(f"{name} (None turns it off)", value), 2**30)
+    """Returns a limit, with None for "not set". Limits past any context's length are capped."""
+    return None if value is None else min(_integer(f"{name} (None turns it off)", value, 1), 2**30)
+
+
+def switch(name: str, value: Any) -> bool:
+    """Returns `value` as a static boolean."""
+    _static(name, value, "True or False")
+    is_boolean_array = getattr(value, "dtype", None) == np.dtype(bool) and not value.shape
+    if not (isinstance(value, bool) or is_boolean_array):
+        raise ValueError(f"{name} must be True or False, got {type(value).__name__} {value!r}.")
+    return bool(value)
 
 
 def number(name: str, value: Any, *, positive: bool = False, optional: bool = True) -> float:
     """Returns `value` as a static, finite float. `optional` lets the error offer None instead."""
     _static(name, value)
+    if isinstance(value, np.generic) and jnp.issubdtype(value.dtype, jnp.floating):
+        value = float(value)  # bfloat16 is no `numbers.Real`.
     real = isinstance(value, numbers.Real) and not isinstance(value, bool)
-    if not real or not math.isfinite(value) or (positive and value <= 0):
+    if not real or not abs(value) <= sys.float_info.max or (positive and value <= 0):
         kind = "positive" if positive else "finite"
         raise ValueError(f"{name} must be a {kind} number{' or None' * optional}, got {value!r}.")
     return float(value)
 
 
+def factor(name: str, value: Any, *, optional: bool = True) -> float:
+    """Like `number`, for one that multiplies in float32. A subnormal one is 0, as in JAX."""
+    found = number(name, value, optional=optional)
+    if abs(found) > FLOAT32_MAX:
+        raise ValueError(f"{name} must fit in float32, within ±{FLOAT32_MAX:.2g}, got {found:g}.")
+    return found if abs(found) >= FLOAT32_TINY else 0.0
+
+
 def scale(value: Any, default: float) -> tuple[float, jax.Array | None]:
     """Returns `scale` as the product of a static number and, if it is an array, that array."""
     if not isinstance(value, jax.Array | np.ndarray):
-        return default if value is None else number("scale", value), None
+        return default if value is None else factor("scale", value), None
     traced = float32("scale", value)
     shape("scale", traced, ())
     return 1.0, traced
@@ -154,7 +193,7 @@ def layer(value: Any, num_layers: int | None, pool: str, fix: str) -> tuple[jax.
 def flags(name: str, value: Any) -> jax.Array:
     """Returns boolean or integer `value` as booleans."""
     array = _array(name, value)
-    if array.dtype != bool and not jnp.issubdtype(array.dtype, jnp.integer):
+    if array.size and array.dtype != bool and not jnp.issubdtype(array.dtype, jnp.integer):
         raise ValueError(f"{name} must have dtype bool, got {array.dtype.name}.")
     return jnp.asarray(array.astype(bool))
 

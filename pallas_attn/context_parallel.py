@@ -169,6 +169,7 @@ def context_parallel_decode(
     checks.count("The number of tokens per request in q", q.shape[1])
     lens = checks.integers("kv_lens", kv_lens, (len(q),), why="one for each request in q")
     sinks, window = call.check_sinks(sinks, q), checks.optional_count("window", window)
+    return_lse = checks.switch("return_lse", return_lse)
     stripes = _check_stripes(
         table, spec.page_size, axis_name, stripe_pages, q=q, kv_lens=lens, sinks=sinks
     )

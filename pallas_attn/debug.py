@@ -17,8 +17,7 @@ def _on_host(name: str, value: ArrayLike, *forms: checks.Axes) -> np.ndarray:
             "or through jax.debug.callback."
         )
     with jax.ensure_compile_time_eval():
-        array = checks.integers(name, value)
-    checks.shape(name, array, *forms)
+        array = checks.integers(name, value, *forms)
     return np.asarray(array, np.int64)
 
 

@@ -21,6 +21,11 @@ FLOAT16_BOOST = 14
 # With per-token V scales, weights count in a unit for each row. Its boosted inverse is a float32.
 LEAST_UNIT = 2.0**-100
 
+# A soft cap below the first changes no weight. One above the last changes no float32 logit. Above
+# the second, its inverse or its double would leave float32, so logits are capped in a larger unit.
+LEAST_CAP, LARGE_CAP, IDLE_CAP = 2.0**-100, 2.0**120, 2.0**140
+LARGE_CAP_UNIT = 2.0**32
+
 # Spreads one value per row over an array's columns. A kernel adds its register layout.
 PerRow = Callable[[jax.Array, jax.Array], jax.Array]
 
@@ -47,9 +52,18 @@ def exp(x: jax.Array) -> jax.Array:
     return jnp.exp2(x * LOG2E)
 
 
-def cap_logits(logits: jax.Array, soft_cap: float | None) -> jax.Array:
-    """Returns `soft_cap * tanh(logits / soft_cap)`."""
-    return logits if soft_cap is None else soft_cap * jnp.tanh(logits * (1 / soft_cap))
+def cap_logits(
+    logits: jax.Array, soft_cap: float | None, formula: Callable[[jax.Array, float], jax.Array]
+) -> jax.Array:
+    """Returns `soft_cap * tanh(logits / soft_cap)`, by a back end's `formula(logits, cap)`."""
+    if soft_cap is None:
+        return logits
+    if soft_cap <= LARGE_CAP:
+        return formula(logits, soft_cap)
+    # The barriers keep a compiler from folding the unit back into the cap.
+    in_units = lax.optimization_barrier(logits * (1 / LARGE_CAP_UNIT))
+    capped = lax.optimization_barrier(formula(in_units, soft_cap / LARGE_CAP_UNIT))
+    return capped * LARGE_CAP_UNIT
 
 
 def empty(shape: tuple[int, ...]) -> State:
@@ -64,10 +78,15 @@ def from_result(out: jax.Array, lse: jax.Array, spread: PerRow = per_row) -> Sta
     return State(acc, jnp.maximum(lse, NO_LOGIT), (lse != -jnp.inf).astype(jnp.float32))
 
 
-def combine(states: Sequence[State], spread: PerRow = per_row) -> State:
-    """Returns the state of all the keys of `states`, adding them in order."""
+def combine(
+    states: Sequence[State], spread: PerRow = per_row, weigh: Callable[[jax.Array], jax.Array] = exp
+) -> State:
+    """Returns the state of all the keys of `states`, adding them in order.
+
+    `weigh` turns a difference of two maxima into a weight.
+    """
     row_max = reduce(jnp.maximum, (state.row_max for state in states))
-    weighted = [(state, exp(state.row_max - row_max)) for state in states]
+    weighted = [(state, weigh(state.row_max - row_max)) for state in states]
     return State(
         reduce(jnp.add, (state.acc * spread(weight, state.acc) for state, weight in weighted)),
         row_max,

@@ -7,7 +7,7 @@ import pytest
 
 import pallas_attn as pa
 from tests.machine import lower_for_hopper, needs_mosaic
-from tests.problems import BF16, FP8, FP16, FP32, make_problem
+from tests.problems import BF16, FP8, FP16, FP32, assert_same_bits, make_problem
 
 Q, POOL = np.zeros((2, 4, 64), BF16), np.zeros((6, 16, 2, 64), BF16)
 CACHE, TABLE, LENS = pa.PagedKVCache(POOL, POOL), np.array([[0, 1], [2, -1]]), np.array([20, 3])
@@ -56,6 +56,29 @@ def in_shards(q=Q, axis_name="x", **options):
 
 
 BAD_CALLS = {
+    "return_lse must be True or False, got a traced array. .* static_argnames": lambda: jax.jit(
+        lambda flag: decode(return_lse=flag)
+    )(True),
+    "return_lse must be True or False, got str 'no'": lambda: decode(return_lse="no"),
+    "return_lse must be True or False, got NoneType": lambda: packed(return_lse=None),
+    "return_lse must be True or False, got list": lambda: paged(return_lse=[False]),
+    "return_lse must be True or False, got float": lambda: sparse(return_lse=0.5),
+    "return_lse must be True or False, got ndarray": lambda: in_shards(return_lse=LENS > 5),
+    "cache.v must have a head size of at least 1": lambda: decode_from(POOL, POOL[..., :0]),
+    r"^v must have a head size of at least 1, got \[16, 2, 0\]": lambda: packed(v=POOL[0, ..., :0]),
+    "^value_dim must be an integer of at least 1, got 0": lambda: zeros(value_dim=0),
+    "page_size must be at most 2147483647": lambda: pa.token_slots(
+        TABLE, [0], [0], page_size=2**31
+    ),
+    "page_size must be at most 2147483647, as indices are int32": lambda: pa.PagedKVCache.zeros(
+        1, 2**31, 1, 64, BF16
+    ),
+    "num_tokens must be at most": lambda: pa.token_positions(LENS, [0, 1, 2], num_tokens=2**31),
+    "q_len must be at most": lambda: plan(q_len=2**31),
+    "num_layers must be at most": lambda: zeros(num_layers=2**31),
+    "dtype must be jnp.bfloat16 or .*, got bf16": lambda: zeros(dtype="bf16"),
+    "dtype must be jnp.bfloat16 or .*, got None": lambda: zeros(dtype=None),
+    "soft_cap must be a positive number or None, got 1000": lambda: decode(soft_cap=10**400),
     "axis_name must be an axis of an enclosing jax.shard_map": lambda: in_shards(axis_name="y"),
     "stripe_pages must divide the 2 columns": lambda: in_shards(stripe_pages=3),
     "tokens per request in q must be": lambda: in_shards(Q[:, None][:, :0]),
@@ -162,7 +185,7 @@ BAD_CALLS = {
     r"cache.v_scale must have shape \[\] or \[2\] or \[6, 2, 16\]": lambda: decode_from(
         *[POOL.astype(FP8)] * 2, ONE, np.ones((6, 16, 2), FP32)
     ),
-    "the cache must have dtype .* got int8": lambda: zeros(dtype=np.int8),
+    "dtype must be jnp.bfloat16 or .* got int8": lambda: zeros(dtype=np.int8),
     "num_pages must be an integer of at least 1": lambda: zeros(num_pages=0),
     "per_token_scales needs dtype": lambda: zeros(per_token_scales=True),
     "head_dim must be a multiple of 8": lambda: zeros(head_dim=20, layout="vectorized"),
@@ -186,6 +209,26 @@ BAD_CALLS = {
 def test_bad_call_is_named(message):
     with pytest.raises(ValueError, match=message):
         BAD_CALLS[message]()
+
+
+def test_a_flag_may_be_any_concrete_boolean():
+    for flag in (np.True_, np.array(True), jnp.array(True)):
+        assert len(decode(return_lse=flag, backend="xla")[1].shape) == 2
+
+
+@pytest.mark.parametrize("nothing", [[], (), np.array([])], ids=repr)
+def test_an_empty_list_is_an_empty_batch(nothing):
+    none, tokens = NEW[:0], {"page_size": 16}
+    assert decode(Q[:0], table=nothing, lens=nothing).shape == (0, 4, 64)
+    assert decode(Q[:0], table=nothing, lens=plan(nothing)).shape == (0, 4, 64)
+    assert paged(Q[:0], nothing, nothing, [0]).shape == (0, 4, 64)
+    assert sparse(Q[:0], TABLE, nothing, nothing).shape == (0, 4, 64)
+    assert dense(Q[None][:0], POOL[:0], POOL[:0], q_lens=nothing).shape == (0, 2, 4, 64)
+    assert pa.token_slots(TABLE, nothing, nothing, **tokens).shape == (0,)
+    assert pa.token_positions(nothing, [0], num_tokens=2)[0].tolist() == [-1, -1]
+    assert_same_bits(pa.append_kv(CACHE, none, none, nothing), CACHE)
+    pa.check_slots(CACHE, nothing)
+    pa.check_page_table(CACHE, nothing, nothing)
 
 
 def test_value_checks_ignore_dead_entries_only():
@@ -215,8 +258,9 @@ def test_grad_says_that_the_library_is_for_inference():
         lambda x: pa.append_kv(CACHE, NEW.astype(FP32) + x, NEW, [0]).k,
         lambda x: pa.merge_states(Q, jnp.zeros((2, 4)) + x)[1],
     ):
-        with pytest.raises(NotImplementedError, match="for inference"):
+        with pytest.raises(NotImplementedError, match="for inference") as caught:
             jax.grad(lambda x, function=function: function(x).astype(FP32).sum())(ONE)
+        assert isinstance(caught.value, ValueError)
 
 
 @needs_mosaic

@@ -124,8 +124,18 @@ def test_value_check_passes_padding_and_runs_in_a_callback():
 
 @pytest.mark.parametrize("function", [packed, split, prefill])
 def test_grad_says_that_the_library_is_for_inference(function):
-    with pytest.raises(NotImplementedError, match="for inference"):
+    with pytest.raises(NotImplementedError, match=r"for inference.* KDA recurrence") as caught:
         jax.grad(lambda state: function(state=state, backend="xla")[1].sum())(STATE)
+    assert isinstance(caught.value, ValueError)
+
+
+def test_an_empty_list_is_an_empty_batch():
+    out, state = prefill(state_indices=[], cu_lens=[0], fresh=[])
+    assert not out.any()
+    np.testing.assert_array_equal(state, STATE)
+    gates = {"a": zeros(0, 4, 16), "b": zeros(0, 4)}
+    assert packed(mixed_qkv=zeros(0, 96), **gates, state_indices=[])[0].shape == (0, 4, 8)
+    check([])
 
 
 @pytest.mark.usefixtures("without_triton")

@@ -11,6 +11,8 @@ from pallas_attn import boundary, checks
 from pallas_attn.backends import Backend
 from pallas_attn.prefill.api import prefill
 
+_ROWS_AT_ONCE = 1024  # A mask that broadcasts would take quadratic memory if it were read whole.
+
 
 class _Ranges(NamedTuple):
     """A mask as lengths. Its first rows rise causally to all the keys, which the rest all see."""
@@ -101,8 +103,8 @@ def _check_inputs(query: Any, key: Any, value: Any, dtype: DTypeLike | None) -> 
     checks.shape("query", q, (*q.shape[:-3], "Sq", "Hq", "D"))
     checks.shape("key", k, (*q.shape[:-3], "Skv", "Hkv", q.shape[-1]), why="to match query")
     checks.shape("value", v, (*k.shape[:-1], "D"), why="to match key")
-    dtype = jnp.result_type(q, k, v) if dtype is None else dtype
-    checks.dtype("The computation", dtype, checks.FLOATS)
+    asked = jnp.result_type(q, k, v) if dtype is None else dtype
+    dtype = checks.dtype_option("dtype", asked, checks.FLOATS)
     return [x.astype(dtype) for x in (q, k, v)]
 
 
@@ -116,14 +118,21 @@ def _check_mask(mask: ArrayLike | None, shape: tuple[int, ...]) -> jax.Array:
 
 def _read(static: tuple[tuple[int, ...], int, bool], mask: jax.Array) -> _Ranges:
     (*batch, q_len, _), kv_len, is_causal = static
-    rows, keys, shape = jnp.arange(q_len), jnp.arange(kv_len), (mask.shape[-3], q_len, kv_len)
-    seen = jnp.broadcast_to(mask, (*batch, *shape)).reshape(-1, *shape)
-    if is_causal:
-        seen &= keys <= rows[:, None]
+    rows, keys = jnp.arange(q_len), jnp.arange(kv_len)
+    heads, mask_rows, _ = mask.shape[-3:]
+
+    def ends_and_count(row: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        seen = mask[..., row % mask_rows, :]
+        seen = jnp.broadcast_to(seen, (*batch, heads, kv_len)).reshape(-1, heads, kv_len)
+        if is_causal:
+            seen &= keys <= row
+        start = jnp.where(seen, keys, kv_len).min(axis=-1)
+        stop = jnp.where(seen, keys + 1, 0).max(axis=-1)
+        return start, stop, seen.sum(axis=-1)
 
     # A row is one run of keys if it has as many as lie between its ends.
-    starts, stops = jnp.where(seen, keys, kv_len).min(-1), jnp.where(seen, keys + 1, 0).max(-1)
-    counts = seen.sum(axis=-1)
+    by_row = jax.lax.map(ends_and_count, rows, batch_size=_ROWS_AT_ONCE)
+    starts, stops, counts = (jnp.moveaxis(x, 0, -1) for x in by_row)
     start, stop = starts.min(axis=(1, 2), keepdims=True), stops.max(axis=(1, 2), keepdims=True)
     rising = (stops == stop).any(axis=1, keepdims=True).argmax(axis=2, keepdims=True) + 1
     implied = stop - jnp.maximum(rising - 1 - rows, 0)

@@ -75,7 +75,8 @@ def ragged_paged_attention(
 
     scale = checks.number("sm_scale", sm_scale, optional=False)
     scale *= 1.0 if k_scale is None else checks.number("k_scale", k_scale)
-    gain = None if v_scale is None else jnp.float32(checks.number("v_scale", v_scale))
+    scale = checks.factor("sm_scale" if k_scale is None else "sm_scale times k_scale", scale)
+    gain = None if v_scale is None else jnp.float32(checks.factor("v_scale", v_scale))
     in_cache = pool.dtype == checks.FP8  # Other caches take no scales.
     out = paged_prefill(
         q,

@@ -129,6 +129,7 @@ def paged_decode(
 
     capacity = table.shape[1] * spec.page_size
     chosen = backends.choose("paged_decode", backend, options.target, _unfit(options, operands))
+    call.warn_of_float32(chosen, options, q)
 
     if not q.size:
         out, lse = jnp.zeros((*rows, spec.value_dim), q.dtype), jnp.zeros(rows, jnp.float32)
@@ -168,7 +169,7 @@ def check_queries(
 def _unfit(options: call.Options, operands: call.Operands) -> backends.Unfit:
     size, q_len = operands.q.shape[:2]
     capacity = operands.page_table.shape[1] * options.spec.page_size
-    unfit = call.unfit(options.spec, operands, tiling.too_large("page_table", size, capacity))
+    unfit = call.unfit(options, operands, tiling.too_large("page_table", size, capacity))
     if q_len > 8 and not unfit["mosaic"]:
         unfit["mosaic"] = (
             f"it takes at most 8 query tokens per request, not {q_len}; paged_prefill takes more"

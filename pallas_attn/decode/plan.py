@@ -1,6 +1,8 @@
 """The decode planner."""
 
 import dataclasses
+import json
+from typing import Any
 
 import jax
 from jax.typing import ArrayLike
@@ -32,6 +34,27 @@ class DecodePlan:
     def kv_lens(self) -> jax.Array:
         """int32 `[B]`: the lengths that the plan was made for."""
         return self._tables.kv_lens
+
+
+def _serialize(static: tuple[Any, ...]) -> bytes:
+    schedule, heads, num_workers = static
+    return json.dumps([dataclasses.asdict(schedule), heads, num_workers]).encode()
+
+
+def _deserialize(stored: bytes) -> tuple[Any, ...]:
+    schedule, heads, num_workers = json.loads(stored)
+    schedule["batch"] = Batch(**schedule["batch"])
+    return Balanced(**schedule), tuple(heads), num_workers
+
+
+# An exported program stores these names, and the static fields of a plan that it takes or returns.
+jax.export.register_pytree_node_serialization(
+    DecodePlan,
+    serialized_name="pallas_attn.DecodePlan",
+    serialize_auxdata=_serialize,
+    deserialize_auxdata=_deserialize,
+)
+jax.export.register_namedtuple_serialization(Tables, serialized_name="pallas_attn.DecodeTables")
 
 
 def plan_decode(

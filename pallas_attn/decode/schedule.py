@@ -29,6 +29,8 @@ SURCHARGE = 2
 # Up to this many requests, a kernel adds up the lengths in less time than the planner's launches.
 MAX_UNTABLED_BATCH = 32
 
+_MOST_PAIRS = 2**20
+
 
 class Piece(NamedTuple):
     """Keys `[start, stop)` of one request. An empty request is one piece with no keys."""
@@ -138,7 +140,9 @@ class Balanced:
         tiles = self._tiles(kv_lens)[1]
         starts = _running_sums(tiles + SURCHARGE)
         cuts = jnp.arange(self.num_workers) * self._share(starts[-1], tiles.max)
-        first_requests = (starts[None, 1:-1] <= cuts[:, None]).sum(axis=1)
+        # Comparing all pairs is one launch, but a CPU stores them.
+        method = "compare_all" if len(cuts) * len(starts) <= _MOST_PAIRS else "scan"
+        first_requests = jnp.searchsorted(starts[1:-1], cuts, side="right", method=method)
         return Tables(kv_lens, starts, first_requests, tiles.max() if self.max_splits else None)
 
     def _line(self, tables: Tables) -> tuple[jax.Array, Callable[..., Any], Callable[..., Any]]:

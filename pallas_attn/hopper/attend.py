@@ -12,6 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn import series, softmax
+from pallas_attn.checks import FLOAT32_TINY
 from pallas_attn.hopper.pages import PageStream, Tile
 from pallas_attn.hopper.registers import WGMMA, WIDE, empty_state, iota, load_per_column, spread
 from pallas_attn.hopper.rows import any_in_warp
@@ -20,7 +21,6 @@ from pallas_attn.softmax import FLOAT16_BOOST, LEAST_UNIT, LOG2E, State
 # Up to this exponent, one multiply-add is as good as subtracting the maximum first.
 _FUSED_LIMIT = 128.0
 
-_TINY = float(jnp.finfo(jnp.float32).tiny)
 _CHUNK = 64  # The fewest keys that a WGMMA takes from a swizzled tile.
 
 
@@ -61,7 +61,9 @@ def stage_queries(q: jax.Array, layout: Any, q_smem: Any, scale: Any, *, positiv
     plgpu.commit_smem()
     if not positive:
         return scale
-    return max(scale, _TINY) if isinstance(scale, float) else jnp.maximum(scale, _TINY)
+    if isinstance(scale, float):
+        return max(scale, FLOAT32_TINY)
+    return jnp.maximum(scale, FLOAT32_TINY)
 
 
 def multiply(a_smem: Any, b_smem: Any, then: Callable[[], None] | None) -> jax.Array:
@@ -74,6 +76,15 @@ def multiply(a_smem: Any, b_smem: Any, then: Callable[[], None] | None) -> jax.A
         return plgpu.wgmma_accumulator_load(ref, wait_n=int(then is not None))
 
     return pl.run_scoped(product, plgpu.ACC((a_smem.shape[0], b_smem.shape[0]), jnp.float32))
+
+
+def _cap(logits: jax.Array, cap: float) -> jax.Array:
+    """Caps logits without the hardware's tanh, which has only 11 good bits."""
+    growth = jnp.exp2(logits * (2 * LOG2E / cap))
+    closed = cap - 2 * cap * jnp.square(lax.rsqrt(growth + 1))
+    # The closed form cancels near 0, where its error would grow with the cap.
+    square = jnp.square(logits * (1 / cap))
+    return jnp.where(square < 0.25, logits * series.evaluate(series.TANH, square), closed)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -148,7 +159,8 @@ class Attender:
         if (scales_smem := self.stream.token_scales("k", tile)) is not None:
             scores *= self._per_key(scales_smem, scores)
         if not self.fused:
-            scores = self._cap(scores * self._per_row(self.scale, scores))
+            scores *= self._per_row(self.scale, scores)
+            scores = softmax.cap_logits(scores, self.soft_cap, _cap)
         return self._mask(tile, scores)
 
     def row_max(self, logits: jax.Array, running: Running) -> jax.Array:
@@ -215,16 +227,6 @@ class Attender:
         factor = running.unit if self._has_unit else self.stream.head_scale("v") * unboost
         acc *= self._per_row(factor, acc)
         return State(acc, row_max, jnp.where(lost, jnp.nan, row_sum * unboost))
-
-    def _cap(self, logits: jax.Array) -> jax.Array:
-        """`softmax.cap_logits` without the hardware's tanh, which has only 11 good bits."""
-        if (cap := self.soft_cap) is None:
-            return logits
-        growth = jnp.exp2(logits * (2 * LOG2E / cap))
-        closed = cap - 2 * cap * jnp.square(lax.rsqrt(growth + 1))
-        # The closed form cancels near 0, where its error would grow with the cap.
-        square = jnp.square(logits * (1 / cap))
-        return jnp.where(square < 0.25, logits * series.evaluate(series.TANH, square), closed)
 
     def _mask(self, tile: Tile, logits: jax.Array) -> jax.Array:
         if (live_smem := self.stream.live_keys(tile)) is not None:

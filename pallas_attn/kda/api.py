@@ -10,6 +10,8 @@ from pallas_attn.kda import arguments, chunked
 from pallas_attn.kda.arguments import Keywords, StateLayout
 from pallas_attn.kda.call import Heads, Operands, Options
 
+_TRAIN_WITH = "the KDA recurrence written as a jax.lax.scan over the tokens"
+
 
 def kda_packed_decode(
     mixed_qkv: ArrayLike,
@@ -206,7 +208,8 @@ def kda_prefill(
         backends.choose(
             "kda_prefill", backend, options.target, dict.fromkeys(backends.KERNELS, reason)
         )
-    return boundary.call(chunked.prefill, options, operands, pool.state, offsets, fresh)
+    arrays = operands, pool.state, offsets, fresh
+    return boundary.call(chunked.prefill, options, *arrays, train_with=_TRAIN_WITH)
 
 
 def _unfit(heads: Heads) -> backends.Unfit:
@@ -224,5 +227,6 @@ def _decode(
         return jnp.zeros(shape, operands.tokens.v.dtype), state
     if operands.tokens.b.ndim == 2:
         operands = operands._replace(tokens=jax.tree.map(lambda x: x[:, None], operands.tokens))
-    out, state = boundary.call(backends.module("kda", backend).decode, options, operands, state)
+    decode = backends.module("kda", backend).decode
+    out, state = boundary.call(decode, options, operands, state, train_with=_TRAIN_WITH)
     return out.reshape(shape), state

@@ -160,12 +160,14 @@ def check_call(
 
     static_scale, traced_scale = checks.scale(keywords.scale, pool.k_dim**-0.5)
     positive = functools.partial(checks.number, positive=True, optional=False)
+    beta = positive("softplus_beta", keywords.softplus_beta)
+    threshold = positive("softplus_threshold", keywords.softplus_threshold)
     activations = Activations(
         scale=static_scale,
         l2norm=checks.switch("l2norm", keywords.l2norm),
         lower_bound=_check_bound(keywords.lower_bound),
-        softplus_beta=positive("softplus_beta", keywords.softplus_beta),
-        softplus_threshold=positive("softplus_threshold", keywords.softplus_threshold),
+        softplus_beta=_clip(beta, most=1 / checks.FLOAT32_TINY),
+        linear_from=_clip(threshold / beta, most=checks.FLOAT32_MAX),
     )
     k_axis, target = pool.layout.index("k"), backends.current_target()
     num_layers = len(pool.state) if pool.state.ndim == 5 else None
@@ -180,9 +182,14 @@ def check_call(
 def _check_bound(lower_bound: float | None) -> float | None:
     if lower_bound is None:
         return None
-    if (bound := checks.number("lower_bound", lower_bound)) >= 0:
+    if checks.number("lower_bound", lower_bound) >= 0:
         raise ValueError(
             f"lower_bound bounds the logarithm of a decay and must be negative, such as -5.0, got "
             f"{lower_bound!r}. None selects the softplus gate."
         )
-    return bound
+    return checks.factor("lower_bound", lower_bound)
+
+
+def _clip(positive: float, most: float) -> float:
+    """Keeps a number among float32's normal ones. Past them, a gate has reached its limit."""
+    return min(max(positive, checks.FLOAT32_TINY), most)

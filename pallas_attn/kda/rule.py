@@ -42,13 +42,18 @@ class Token(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Activations:
-    """The static options that turn raw inputs into a token."""
+    """The static options that turn raw inputs into a token.
+
+    Attributes:
+      softplus_beta: It and its inverse are normal float32 numbers.
+      linear_from: Past this, softplus(x) is x. It is the threshold over beta.
+    """
 
     scale: float
     l2norm: bool
     lower_bound: float | None
     softplus_beta: float
-    softplus_threshold: float
+    linear_from: float
 
     def __call__(self, raw: Raw, parameters: Parameters) -> Token:
         """Applies the norms, the scale and both gates."""
@@ -64,11 +69,9 @@ class Activations:
     def _log_decay(self, x: jax.Array, rate: jax.Array) -> jax.Array:
         if self.lower_bound is not None:
             return self.lower_bound * lax.logistic(rate * x)
-        sharp = self.softplus_beta * x
-        softplus = jnp.maximum(sharp, 0) + _log1p(jnp.exp(-jnp.abs(sharp)))
-        return -rate * jnp.where(
-            sharp > self.softplus_threshold, x, softplus * (1 / self.softplus_beta)
-        )
+        bend = _log1p(jnp.exp(-jnp.abs(self.softplus_beta * x)))
+        softplus = jnp.maximum(x, 0) + bend * (1 / self.softplus_beta)
+        return -rate * jnp.where(x > self.linear_from, x, softplus)
 
 
 def _decay(g: jax.Array) -> jax.Array:

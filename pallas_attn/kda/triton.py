@@ -199,11 +199,11 @@ def _activate(
     if how.lower_bound is not None:
         g = how.lower_bound * _logistic(rate * x)
     else:
-        sharp = how.softplus_beta * x
-        small = exp(-tl.abs(sharp))
+        small = exp(-tl.abs(how.softplus_beta * x))
         z = small / (2 + small)
-        softplus = tl.maximum(sharp, 0) + z * polynomial(z * z, _ATANH_SERIES)
-        g = -rate * tl.where(sharp > how.softplus_threshold, x, softplus / how.softplus_beta)
+        bend = z * polynomial(z * z, _ATANH_SERIES)
+        softplus = tl.maximum(x, 0) + bend * (1 / how.softplus_beta)
+        g = -rate * tl.where(x > how.linear_from, x, softplus)
     return Token(q, k, v, tl.where(g > -1 / 8, polynomial(g, _EXP_SERIES), exp(g)), beta)
 
 

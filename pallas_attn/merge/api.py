@@ -37,4 +37,5 @@ def merge_states(
     size = None if head_dim in (64, 128, 256) else f"it needs D of 64, 128 or 256, not {head_dim}"
     chosen = backends.choose("merge_states", backend, target, {"mosaic": size, "triton": None})
     merge = backends.module("merge", chosen if outs.size else "xla").merge
-    return boundary.call(merge, target, outs, lses)
+    train_with = "a sum of outs weighted by jax.nn.softmax(lses, axis=0)"
+    return boundary.call(merge, target, outs, lses, train_with=train_with)

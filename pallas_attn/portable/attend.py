@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from pallas_attn import series, softmax
+from pallas_attn import checks, series, softmax
 from pallas_attn.call import Operands
 from pallas_attn.portable import keys
 from pallas_attn.portable.arithmetic import INF, LOG2E, nan_where, polynomial, within
@@ -13,7 +13,9 @@ from pallas_attn.softmax import State
 
 _BOOST = tl.constexpr(softmax.FLOAT16_BOOST)
 _TANH_SERIES = tl.constexpr(series.TANH)
-_TINY = tl.constexpr(2.0**-126)
+_TINY = tl.constexpr(checks.FLOAT32_TINY)
+_LARGE_CAP = tl.constexpr(softmax.LARGE_CAP)
+_LARGE_CAP_UNIT = tl.constexpr(softmax.LARGE_CAP_UNIT)
 _LEAST_UNIT = tl.constexpr(softmax.LEAST_UNIT)
 
 
@@ -64,7 +66,7 @@ def attend(
         if static.k.scale_rank == 3:
             logits *= keys.token_scales(call.cache.k_scale, source, tile, static)
         if static.options.soft_cap is not None:
-            logits = _cap(logits * scale[:, None], static.options.soft_cap)
+            logits = _cap_logits(logits * scale[:, None], static.options.soft_cap)
         if static.selected > 0:
             logits = tl.where(tile.live[None, :], logits, -INF)
         elif (origin < shared.start) | (origin + block_kv > shared.stop):
@@ -136,8 +138,18 @@ def _seen(origin: tl.tensor, visible: Range, block_kv: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
+def _cap_logits(logits: tl.tensor, cap: tl.constexpr) -> tl.tensor:
+    """`softmax.cap_logits`."""
+    if cap <= _LARGE_CAP:
+        capped = _cap(logits, cap)
+    else:
+        capped = _cap(logits * (1 / _LARGE_CAP_UNIT), cap / _LARGE_CAP_UNIT) * _LARGE_CAP_UNIT
+    return capped
+
+
+@triton.jit
 def _cap(logits: tl.tensor, cap: tl.constexpr) -> tl.tensor:
-    """`softmax.cap_logits`. The closed form cancels near 0, so a series serves there."""
+    """Caps logits. The closed form cancels near 0, so a series serves there."""
     closed = cap - 2 * cap / (tl.exp2(logits * (2 * LOG2E / cap)) + 1)
     ratio = logits * (1 / cap)
     square = ratio * ratio

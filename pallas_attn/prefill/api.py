@@ -124,6 +124,7 @@ def prefill(
     )
     batch = Batch(size, q.shape[-3], k.shape[-3], arguments.causal(causal, window), options.window)
     chosen = backends.choose("prefill", backend, options.target, _unfit(options, operands))
+    call.warn_of_float32(chosen, options, q)
     return _run(chosen, options, batch, operands, lengths)
 
 
@@ -218,13 +219,14 @@ def paged_prefill(
     capacity = min(table.shape[1] * spec.page_size, MAX_TOKENS)
     batch = Batch(len(lens), len(q), capacity, arguments.causal(causal, window), options.window)
     chosen = backends.choose("paged_prefill", backend, options.target, _unfit(options, operands))
+    call.warn_of_float32(chosen, options, q)
     return _run(chosen, options, batch, operands, Lengths(offsets, kv_lens=lens))
 
 
 def _unfit(options: call.Options, operands: call.Operands) -> backends.Unfit:
     rows = operands.q.size // options.spec.head_dim
     too_large = f"q has {rows} rows, too many for its 32-bit schedule" if rows > 2**30 else None
-    return call.unfit(options.spec, operands, too_large)
+    return call.unfit(options, operands, too_large)
 
 
 def _run(

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
 from pallas_attn import checks
@@ -15,14 +14,10 @@ from pallas_attn.prefill.requests import MAX_TOKENS, Lengths
 
 def causal(value: Any, window: Any) -> bool:
     """Returns the `causal` flag."""
-    if not isinstance(value, bool | np.bool_):
-        raise ValueError(
-            f"causal must be True or False, got {type(value).__name__}. Under jax.jit, close over "
-            "it or list it in static_argnames."
-        )
-    if window is not None and not value:
+    is_causal = checks.switch("causal", value)
+    if window is not None and not is_causal:
         raise ValueError("window looks back from each query, so it needs causal=True.")
-    return bool(value)
+    return is_causal
 
 
 def keys_and_values(q: jax.Array, k: ArrayLike, v: ArrayLike) -> tuple[jax.Array, jax.Array]:
@@ -32,7 +27,12 @@ def keys_and_values(q: jax.Array, k: ArrayLike, v: ArrayLike) -> tuple[jax.Array
     checks.shape("k", k, (*tokens, "Hkv", q.shape[-1]), why=f"to match q {list(q.shape)}")
     checks.shape("v", v, (*k.shape[:-1], "D"), why="to match k")
     checks.dtype("v, like k,", v.dtype, (k.dtype,))
-    if not math.prod((*q.shape[-2:], *v.shape[-2:])) or q.shape[-2] % k.shape[-2]:
+    if not v.shape[-1]:
+        raise ValueError(
+            f"v must have a head size of at least 1, got {list(v.shape)}. To attend to the keys "
+            "themselves, pass them as v too."
+        )
+    if not math.prod((*q.shape[-2:], k.shape[-2])) or q.shape[-2] % k.shape[-2]:
         raise ValueError(
             f"The number of heads in q must be a multiple of the {k.shape[-2]} in k, and no head "
             f"may be empty, got q {list(q.shape)} and v {list(v.shape)}. Tokens come before heads."

@@ -110,9 +110,10 @@ def sparse_decode(
     )
     operands = operands._replace(selection=selection)
     split_size = checks.optional_count("split_size", split_size)
-    unfit = call.unfit(spec, operands, tiling.too_large("indices", *selection.indices.shape))
+    unfit = call.unfit(options, operands, tiling.too_large("indices", *selection.indices.shape))
     fastest_first: backends.Unfit = {"triton": unfit["triton"], "mosaic": unfit["mosaic"]}
     chosen = backends.choose("sparse_decode", backend, options.target, fastest_first)
+    call.warn_of_float32(chosen, options, q)
 
     rows = q.shape[:-1]
     if not q.size:
