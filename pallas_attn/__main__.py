@@ -1,4 +1,8 @@
-"""The self-check: runs each operation on this device and compares it with plain NumPy."""
+"""The self-check: runs each operation on this device and compares it with plain NumPy.
+
+Its cases reach every launch that writes in place, since new versions of JAX and jax-triton can get
+those wrong with no error. Pools are donated, as in a server, and compared whole.
+"""
 
 import argparse
 import dataclasses
@@ -7,6 +11,7 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
+from importlib import metadata
 from typing import Any
 
 import jax
@@ -17,21 +22,30 @@ import pallas_attn as pa
 from pallas_attn import backends
 
 _LENS, _Q_LENS, _SELECTED = (300, 37, 0), (20, 3, 0), 60
+_LONG_LENS = (1100, 37, 0)  # Prefill splits the first of these, and merges it in among the others.
 _Q_HEADS, _KV_HEADS, _HEAD_DIM, _PAGE_SIZE = 8, 2, 128, 64
 _BF16_LIMIT, _FP8_LIMIT = 2.0**-7, 2.0**-4  # Of the error, relative to the largest value.
+
+_Results = tuple[np.ndarray, np.ndarray]  # The output and the log-sum-exp.
 
 
 @dataclasses.dataclass(frozen=True)
 class Check:
-    """`run(*args)` should give `want`. If `has_kernel`, `run` also takes `backend=`."""
+    """`read(run(*args))` should give `want`: an array, or a tuple of them.
+
+    Attributes:
+      has_kernel: Whether `run` also takes `backend=`.
+      donated: The place in `args` of a pool that is updated in place.
+    """
 
     name: str
     run: Callable[..., Any]
     args: tuple[Any, ...]
-    want: np.ndarray
+    want: Any
     limit: float
     has_kernel: bool = False
     read: Callable[[Any], Any] = lambda result: result
+    donated: int | None = None
 
 
 def _attention_checks() -> Iterator[Check]:
@@ -59,12 +73,6 @@ def _attention_checks() -> Iterator[Check]:
     cu_q_lens = np.cumsum([0, *_Q_LENS])
     chunks = rng.normal(size=(cu_q_lens[-1], _Q_HEADS, _HEAD_DIM)).astype(jnp.bfloat16)
 
-    def attend_chunks(k: np.ndarray, v: np.ndarray) -> np.ndarray:
-        """Each request's last tokens see its keys up to their own."""
-        new = np.flatnonzero(positions >= (lens - _Q_LENS)[requests])
-        seen = (slice(i - positions[i], i + 1) for i in new)
-        return np.array([_attend(x, k[s], v[s]) for x, s in zip(chunks, seen, strict=True)])
-
     indices = rng.integers(-9, lens[:, None], (len(lens), _SELECTED))  # Negative ones are skipped.
 
     def chosen(b: int) -> np.ndarray:
@@ -77,61 +85,73 @@ def _attention_checks() -> Iterator[Check]:
     for name, dtype, limit in (("bf16", jnp.bfloat16, 0), ("FP8", jnp.float8_e4m3fn, _FP8_LIMIT)):
         shape = (table.size, _PAGE_SIZE, _KV_HEADS, _HEAD_DIM)
         cache = pa.PagedKVCache.zeros(*shape, dtype, per_token_scales=name == "FP8")
-        new = (k, v, slots)
-        yield Check(
-            f"append_kv, {name}", pa.append_kv, (cache, *new), np.array([k, v]), limit, read=tokens
-        )
-        cache = pa.append_kv(cache, *new)
-        want = np.array([_attend(q[b], *tokens(cache)[:, requests == b]) for b in range(len(lens))])
+        new, stored = (cache, k, v, slots), np.array([k, v])
+        yield Check(f"append_kv, {name}", pa.append_kv, new, stored, limit, read=tokens, donated=0)
+        cache = pa.append_kv(*new)
+
+        want = _attend_each(q, [tokens(cache)[:, requests == b] for b in range(len(lens))])
         args = (q, cache, table, lens)
-        yield Check(f"plan_decode + paged_decode, {name}", planned, args, want, _BF16_LIMIT, True)
+        yield _attention(f"plan_decode + paged_decode, {name}", planned, args, want)
+        split = functools.partial(pa.paged_decode, split_size=128)  # It cuts only one request.
+        yield _attention(f"paged_decode, split, {name}", split, args, want)
 
-        want = np.array([_attend(q[b], *tokens(cache)[:, chosen(b)]) for b in range(len(lens))])
+        want = _attend_each(q, [tokens(cache)[:, chosen(b)] for b in range(len(lens))])
         selection = (q, cache, table, indices)
-        yield Check(f"sparse_decode, {name}", pa.sparse_decode, selection, want, _BF16_LIMIT, True)
+        yield _attention(f"sparse_decode, {name}", pa.sparse_decode, selection, want)
 
-        want = attend_chunks(*tokens(cache))
+        want = _attend_chunks(chunks, tokens(cache), _LENS)
         batch = (chunks, cache, table, lens, cu_q_lens)
-        yield Check(f"paged_prefill, {name}", pa.paged_prefill, batch, want, _BF16_LIMIT, True)
+        yield _attention(f"paged_prefill, {name}", pa.paged_prefill, batch, want)
 
-    packed = functools.partial(pa.prefill, cu_q_lens=cu_q_lens, cu_kv_lens=np.cumsum([0, *lens]))
-    yield Check("prefill, packed", packed, (chunks, k, v), attend_chunks(k, v), _BF16_LIMIT, True)
+    long = rng.normal(size=(2, sum(_LONG_LENS), _KV_HEADS, _HEAD_DIM)).astype(jnp.bfloat16)
+    packing = {"cu_q_lens": cu_q_lens, "cu_kv_lens": np.cumsum([0, *_LONG_LENS])}
+    packed: Any = functools.partial(pa.prefill, **packing)
+    want = _attend_chunks(chunks, long, _LONG_LENS)
+    yield _attention("prefill, packed, split", packed, (chunks, *long), want)
 
     outs, lses = (
         rng.standard_normal((4, _Q_HEADS, _HEAD_DIM), np.float32),
         rng.normal(size=(4, _Q_HEADS)),
     )
-    want = np.einsum("sh,shd->hd", np.exp(lses) / np.exp(lses).sum(axis=0), outs)
-    yield Check("merge_states", pa.merge_states, (outs, lses), want, 1e-5, True, lambda r: r[0])
+    total = np.exp(lses).sum(axis=0)
+    want = np.einsum("sh,shd->hd", np.exp(lses) / total, outs), np.log(total)
+    yield Check("merge_states", pa.merge_states, (outs, lses), want, 1e-5, has_kernel=True)
+
+
+def _attention(name: str, function: Any, args: tuple[Any, ...], want: _Results) -> Check:
+    run = functools.partial(function, return_lse=True)
+    return Check(name, run, args, want, _BF16_LIMIT, has_kernel=True)
 
 
 def _kda_checks() -> Iterator[Check]:
     rng, size, heads = np.random.default_rng(0), 70, 2
     q, k, v, a = rng.normal(size=(4, size, heads, _HEAD_DIM)).astype(jnp.bfloat16)
     b, bias = rng.normal(size=(size, heads)).astype(jnp.bfloat16), np.full(a.shape[1:], -3.0)
-    pool = rng.standard_normal((2, heads, _HEAD_DIM, _HEAD_DIM), np.float32)
+    pool = rng.standard_normal((4, heads, _HEAD_DIM, _HEAD_DIM), np.float32)
     state, outs = pool[1].astype(np.float64), []
     for token in zip(*(x.astype(np.float64) for x in (q, k, v, a + bias, b)), strict=True):
         out, state = _delta_rule(state, *token)
         outs.append((out, state))
 
-    def check(name: str, function: Any, *args: Any, tokens: int, has_kernel: bool) -> Check:
-        """Compares the outputs of so many tokens, followed by the state that they leave."""
-        want = np.append([out for out, _ in outs[:tokens]], outs[tokens - 1][1])
-        # With no scale, outputs are as large as the state, and so are held to the same limit.
+    def check(name: str, function: Any, *args: Any, kept: dict[int, int]) -> Check:
+        """`kept` says which token's state each slot gets. The other slots must not change."""
+        written = pool.astype(np.float64)
+        for slot, token in kept.items():
+            written[slot] = outs[token][1]
+        want = np.array([out for out, _ in outs[: max(kept.values()) + 1]]), written
+        # With no scale, outputs are as large as the state.
         run = functools.partial(function, A_log=np.zeros(heads), dt_bias=bias, scale=1.0)
-        return Check(
-            name, run, args, want, _BF16_LIMIT, has_kernel, lambda r: np.append(r[0], r[1][1])
-        )
+        has_kernel = function is not pa.kda_prefill
+        donated = next(i for i, x in enumerate(args) if x is pool)
+        return Check(name, run, args, want, _BF16_LIMIT, has_kernel, donated=donated)
 
-    slot = np.array([1])
     mixed = np.concatenate([x[:1].reshape(1, -1) for x in (q, k, v)], axis=1)
-    packed = mixed, a[:1], b[:1], pool, slot
-    yield check("kda_packed_decode", pa.kda_packed_decode, *packed, tokens=1, has_kernel=True)
-    drafts = *(x[None, :3] for x in (q, k, v, a, b)), pool, slot
-    yield check("kda_decode, 3 tokens", pa.kda_decode, *drafts, tokens=3, has_kernel=True)
-    prompt = q, k, v, a, b, pool, slot, np.array([0, size])
-    yield check("kda_prefill", pa.kda_prefill, *prompt, tokens=size, has_kernel=False)
+    packed = mixed, a[:1], b[:1], pool, np.array([1])
+    yield check("kda_packed_decode", pa.kda_packed_decode, *packed, kept={1: 0})
+    drafts = *(x[None, :3] for x in (q, k, v, a, b)), pool, np.array([[1, 3, 0]])
+    yield check("kda_decode, 3 drafts", pa.kda_decode, *drafts, kept={1: 0, 3: 1, 0: 2})
+    prompt = q, k, v, a, b, pool, np.array([1]), np.array([0, size])
+    yield check("kda_prefill", pa.kda_prefill, *prompt, kept={1: size - 1})
 
 
 def _delta_rule(state: np.ndarray, *token: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -144,27 +164,58 @@ def _delta_rule(state: np.ndarray, *token: np.ndarray) -> tuple[np.ndarray, np.n
     return np.einsum("hvk,hk->hv", state, q), state
 
 
-def _attend(q: np.ndarray, k: np.ndarray, v: np.ndarray) -> np.ndarray:
-    k, v = (np.repeat(x, _Q_HEADS // _KV_HEADS, axis=1) for x in (k, v))
-    weights = np.exp(np.einsum("hd,shd->hs", q.astype(np.float64), k) / _HEAD_DIM**0.5)
-    return np.einsum("hs,shd->hd", weights / weights.sum(axis=1, keepdims=True), v)
+def _attend_chunks(q: np.ndarray, tokens: np.ndarray, lens: tuple[int, ...]) -> _Results:
+    """Each request's last `_Q_LENS` tokens see its keys up to their own."""
+    seen = [
+        tokens[:, stop - length : last + 1]
+        for stop, length, q_len in zip(np.cumsum(lens), lens, _Q_LENS, strict=True)
+        for last in range(stop - q_len, stop)
+    ]
+    return _attend_each(q, seen)
+
+
+def _attend_each(q: np.ndarray, seen: list[np.ndarray]) -> _Results:
+    """Attends each token of `q` to its own `[2, keys, Hkv, D]` keys and values."""
+    outs, lses = [], []
+    for query, tokens in zip(q.astype(np.float64), seen, strict=True):
+        k, v = np.repeat(tokens.astype(np.float64), _Q_HEADS // _KV_HEADS, axis=2)
+        logits = np.einsum("hd,shd->hs", query, k) / _HEAD_DIM**0.5
+        lses.append(np.logaddexp.reduce(logits, axis=1))
+        outs.append(np.einsum("hs,shd->hd", np.exp(logits - lses[-1][:, None]), v))
+    return np.array(outs), np.array(lses)
+
+
+def _error(got: Any, want: np.ndarray) -> float:
+    """Returns the largest error, relative to the largest value. Equal infinities have none."""
+    got, want = np.asarray(got, np.float64).reshape(want.shape), want.astype(np.float64)
+    differs = got != want
+    return np.abs(got[differs] - want[differs]).max(initial=0) / np.abs(want[want > -np.inf]).max()
+
+
+def _measure(check: Check, backend: str, repeats: int) -> tuple[float, float]:
+    """Returns a check's error, and its time in seconds."""
+    function = functools.partial(check.run, backend=backend) if check.has_kernel else check.run
+    run, seconds = jax.jit(function, donate_argnums=check.donated), []
+    for _ in range(repeats):  # The first one compiles, which a median of several leaves out.
+        args = jax.block_until_ready(jax.tree.map(jnp.array, check.args))  # Copies, to donate.
+        start = time.perf_counter()
+        result = jax.block_until_ready(run(*args))
+        seconds.append(time.perf_counter() - start)
+    errors = jax.tree.leaves(jax.tree.map(_error, check.read(result), check.want))
+    return np.max(errors), statistics.median(seconds)
 
 
 def _report(check: Check, backend: str, label: str, repeats: int) -> bool:
     """Prints one row, and returns whether it passed."""
-    run = jax.jit(functools.partial(check.run, backend=backend) if check.has_kernel else check.run)
-    args = jax.device_put(check.args)
-    seconds = []
-    for _ in range(repeats):  # The first one compiles, which a median of several leaves out.
-        start = time.perf_counter()
-        result = jax.block_until_ready(run(*args))
-        seconds.append(time.perf_counter() - start)
-    got, want = np.asarray(check.read(result), np.float64), check.want.astype(np.float64)
-    error = np.abs(got - want).max() / np.abs(want).max()
+    row = f"{check.name:34}{label:22}"
+    try:
+        error, seconds = _measure(check, backend, repeats)
+    except Exception as fault:  # The other rows show which back end still works.
+        print(f"{row}FAILED: {type(fault).__name__}: {fault}", flush=True)
+        return False
     passed = bool(error <= check.limit)
     verdict = "ok" if passed else f"FAILED: the limit is {check.limit:.1e}"
-    milliseconds = 1e3 * statistics.median(seconds)
-    print(f"{check.name:34}{label:22}{error:8.1e}{milliseconds:10.3f} ms  {verdict}", flush=True)
+    print(f"{row}{error:8.1e}{1e3 * seconds:10.3f} ms  {verdict}", flush=True)
     return passed
 
 
@@ -181,6 +232,8 @@ def main(argv: list[str] | None = None) -> int:
             print(f"The {kernel} back end does not run here: {obstacle}.")
         else:
             kernels.append(kernel)
+    if "triton" in kernels:
+        print("With", " and ".join(f"{x} {metadata.version(x)}" for x in ("jax-triton", "triton")))
     print(f"\n{'operation':34}{'back end':22}{'error':>8}{'time':>13}")
     passed = []
     for check in (*_attention_checks(), *_kda_checks()):

@@ -1,14 +1,22 @@
 """The self-check and the set-up script."""
 
+import functools
+import importlib
 import itertools
+import pathlib
+import re
+import traceback
 
+import jax
 import pytest
 
 import pallas_attn as pa
 from pallas_attn import __main__ as self_check
-from pallas_attn import backends
+from pallas_attn import backends, in_place
 from scripts import make_venv
-from tests.machine import BACKENDS, ON_GPU
+from tests.machine import BACKENDS, H100, ON_GPU
+
+PARTS = {"mosaic": "hopper", "triton": "portable"}
 
 
 def test_self_check_passes(monkeypatch, capsys):
@@ -18,7 +26,7 @@ def test_self_check_passes(monkeypatch, capsys):
         monkeypatch.setattr(self_check, "_attention_checks", lambda: first)
     assert self_check.main([]) == 0
     rows = [line for line in capsys.readouterr().out.splitlines() if line.endswith(" ok")]
-    assert len(rows) == (4 + 10 * len(BACKENDS) if ON_GPU else 3 + 3 * len(BACKENDS))
+    assert len(rows) == (4 + 12 * len(BACKENDS) if ON_GPU else 3 + 3 * len(BACKENDS))
 
 
 def test_self_check_notices_a_wrong_result(monkeypatch, capsys):
@@ -30,7 +38,57 @@ def test_self_check_notices_a_wrong_result(monkeypatch, capsys):
     monkeypatch.setattr(pa, "kda_prefill", lambda *args, **kw: kda(*args, **kw | {"scale": 1.03}))
     monkeypatch.setattr(backends, "obstacle", lambda *_: "it is switched off")
     assert self_check.main([]) == 1
-    assert "5 checks FAILED" in capsys.readouterr().out
+    assert "7 checks FAILED" in capsys.readouterr().out
+
+
+def test_self_check_reaches_every_launch_that_writes_in_place(kernel, monkeypatch):
+    """Each is found by its call in the source: Mosaic's by name, and Triton's by its arrays."""
+    launch = importlib.import_module(f"pallas_attn.{PARTS[kernel]}.launch")
+    package, reached = pathlib.Path(pa.__file__).parent, set()
+
+    def shield(tree):
+        stack = [pathlib.Path(frame.filename) for frame in traceback.extract_stack()]
+        caller = [x for x in stack if x.stem.startswith(kernel) and package in x.parents][-1]
+        reached.add(f"{caller.parent.name}/{caller.name}")
+        return in_place.shield(tree)
+
+    monkeypatch.setattr(launch, "shield", shield)
+    jax.clear_caches()
+    with backends.tracing_for(H100):
+        for check in (*self_check._attention_checks(), *self_check._kda_checks()):
+            if check.has_kernel:
+                jax.eval_shape(functools.partial(check.run, backend=kernel), *check.args)
+    expected = {"decode/triton.py", "kda/triton.py"}
+    if kernel == "mosaic":
+        in_source = (x for x in package.glob("*/mosaic*.py") if "launch_in_place(" in x.read_text())
+        expected = {f"{x.parent.name}/{x.name}" for x in in_source}
+    assert reached == expected
+
+
+@pytest.mark.parametrize("name", ["paged_decode, split, bf16", "kda_packed_decode"])
+def test_self_check_notices_a_launch_that_loses_what_it_should_keep(kernel, name, monkeypatch):
+    launch = importlib.import_module(f"pallas_attn.{PARTS[kernel]}.launch")
+    owner, function = (launch, "through_refs") if kernel == "mosaic" else (launch.Launch, "run")
+    original = getattr(owner, function)
+
+    def forgetful(*args):
+        outputs = jax.tree.map(lambda x: x if in_place.is_new(x) else x * 0, args[-1])
+        return original(*args[:-1], outputs)
+
+    (check,) = (
+        x for x in (*self_check._attention_checks(), *self_check._kda_checks()) if x.name == name
+    )
+    monkeypatch.setattr(owner, function, forgetful)
+    jax.clear_caches()
+    error, _ = self_check._measure(check, kernel, repeats=1)
+    jax.clear_caches()
+    assert not error <= check.limit
+
+
+def test_self_check_reports_a_crash_and_goes_on(capsys):
+    check = self_check.Check("broken", lambda: 1 / 0, (), None, limit=0)
+    assert not self_check._report(check, "xla", "xla", repeats=1)
+    assert re.match("broken +xla +FAILED: ZeroDivisionError", capsys.readouterr().out)
 
 
 def fake_program(path, prints):
