@@ -1,9 +1,8 @@
 """Finding a Llama-style checkpoint, and turning text into its tokens and back."""
 
 import argparse
-import datetime
+import contextlib
 import importlib.util
-import json
 import pathlib
 from collections.abc import Callable
 from typing import Protocol
@@ -12,7 +11,7 @@ from examples import llama
 from examples.layers import Weights
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FILES = ["config.json", "tokenizer*.json", "chat_template.jinja", "model*.safetensors"]
+FILES = ["*config.json", "*token*.json", "chat_template.jinja", "model*.safetensors"]
 SYSTEM = "You are a helpful assistant."
 
 
@@ -42,44 +41,41 @@ class Pretrained:
     """A checkpoint's own tokenizer and chat template."""
 
     def __init__(self, folder: pathlib.Path) -> None:
-        import tokenizers
+        from transformers import PreTrainedTokenizerFast
 
-        self._tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-        settings, template = folder / "tokenizer_config.json", folder / "chat_template.jinja"
-        self._fields = json.loads(settings.read_bytes()) if settings.exists() else {}
-        if template.exists():
-            self._fields["chat_template"] = template.read_text("utf-8")
+        # This class follows tokenizer.json, where AutoTokenizer may guess from the model's type.
+        self._tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
 
     def chat(self, system: str, prompt: str) -> list[int]:
         """A base model has no template, and continues the prompt alone."""
-        from jinja2.sandbox import ImmutableSandboxedEnvironment
+        from jinja2 import TemplateError
 
-        if not isinstance(template := self._fields.get("chat_template"), str):
-            return self._tokenizer.encode(prompt).ids
-        marks = {
-            name: mark["content"] if isinstance(mark, dict) else mark
-            for name, mark in self._fields.items()
-            if name.endswith("_token")
-        }
-        jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True)
-        text = jinja.from_string(template, marks).render(
-            messages=[{"role": "system", "content": system}, {"role": "user", "content": prompt}],
-            add_generation_prompt=True,
-            strftime_now=datetime.datetime.now().strftime,
+        if not self._tokenizer.chat_template:
+            return self._tokenizer.encode(prompt)
+        with contextlib.suppress(TemplateError, ValueError):  # Some refuse the system role.
+            return self._apply_template(system=system, user=prompt)
+        try:
+            return self._apply_template(user=f"{system}\n\n{prompt}".lstrip())
+        except (TemplateError, ValueError) as error:
+            raise SystemExit(f"Cannot apply the chat template of --model: {error}") from None
+
+    def _apply_template(self, **turns: str) -> list[int]:
+        messages = [{"role": role, "content": text} for role, text in turns.items()]
+        return self._tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_dict=False
         )
-        return self._tokenizer.encode(text, add_special_tokens=False).ids
 
     def stream(self) -> Callable[[int], str]:
         """Holds text back while a character is incomplete."""
         from tokenizers.decoders import DecodeStream
 
         decoder = DecodeStream(skip_special_tokens=True)
-        return lambda token: decoder.step(self._tokenizer, token) or ""
+        return lambda token: decoder.step(self._tokenizer.backend_tokenizer, token) or ""
 
 
 def find(name: str) -> pathlib.Path:
     """Returns a local folder, or downloads a Hugging Face model and returns its folder."""
-    for package in ("huggingface_hub", "jinja2", "safetensors", "tokenizers"):
+    for package in ("huggingface_hub", "jinja2", "safetensors", "transformers"):
         if not importlib.util.find_spec(package):
             raise SystemExit(
                 f'{package} is missing. Run pip install ".[examples]", or use --random-weights.'

@@ -60,7 +60,7 @@ def _run(
     def write(state: State) -> State:
         i, logits, answers, counts, cache = state
         token = logits.argmax(axis=-1)
-        ended = jnp.isin(token, jnp.array(config.eos_token_id))
+        ended = jnp.isin(token, jnp.array(config.eos_token_id, jnp.int32))
         counts = jnp.where(ended, jnp.minimum(counts, i), counts)
         kv_lens = jnp.where(i + 1 < counts, jnp.diff(cu_lens) + i + 1, 0)
         logits, cache = llama.step(config, weights, cache, page_table, token, kv_lens)

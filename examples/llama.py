@@ -1,7 +1,6 @@
 """A Llama-style model in plain JAX, whose attention runs through a paged cache."""
 
 import dataclasses
-import json
 import pathlib
 from collections.abc import Callable
 
@@ -18,11 +17,17 @@ from examples.layers import Shapes, Weights, linear, rms_norm
 Attend = Callable[[jax.Array, pa.PagedKVCache, jax.Array | int], jax.Array]  # q, cache, layer.
 
 _LLAMA3 = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+_SERVED = {
+    "model_type": ["llama"],
+    "hidden_act": ["silu"],
+    "rope_type": ["default", "llama3"],
+    **dict.fromkeys(["attention_bias", "mlp_bias", "quantization_config"], (False,)),
+}
 
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    """The fields of config.json that matter here. The defaults are SmolLM2-135M's."""
+    """The fields of config.json that matter here. The default sizes are SmolLM2-135M's."""
 
     vocab_size: int = 49152
     hidden_size: int = 576
@@ -30,7 +35,7 @@ class Config:
     num_hidden_layers: int = 30
     num_attention_heads: int = 9
     num_key_value_heads: int = 3
-    rms_norm_eps: float = 1e-5
+    rms_norm_eps: float = 1e-6
     rope_theta: float = 100000.0
     eos_token_id: int | tuple[int, ...] = 2
     head_dim: int = 0  # By default, the heads divide hidden_size among them.
@@ -64,29 +69,33 @@ class Config:
 
 
 def read_config(folder: pathlib.Path) -> Config:
-    """Reads config.json, and refuses a model that this file would compute wrongly."""
-    fields = json.loads((folder / "config.json").read_text())
-    rope = fields.get("rope_parameters") or fields.get("rope_scaling") or {}
-    fields |= rope | {"rope_type": rope.get("rope_type", rope.get("type", "default"))}
-    served = {
-        "model_type": ["llama"],
-        "hidden_act": ["silu"],
-        "rope_type": ["default", "llama3"],
-        **dict.fromkeys(["attention_bias", "mlp_bias", "quantization_config"], (False,)),
-    }
-    for name, values in served.items():
+    """Reads a checkpoint's settings, and refuses a model that this file would compute wrongly."""
+    import transformers
+
+    try:
+        fields = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False).to_dict()
+        generation = transformers.GenerationConfig()
+        if (folder / "generation_config.json").exists():
+            generation = transformers.GenerationConfig.from_pretrained(folder)
+    except Exception as error:  # Its errors share no other base class.
+        raise SystemExit(f"Cannot read the settings in {folder}: {error}") from None
+    fields |= fields.get("rope_parameters") or {}
+    for name, values in _SERVED.items():
         if (fields.get(name) or values[0]) not in values:
             wanted = " or ".join(map(str, values))
             raise SystemExit(f"This example needs {name} = {wanted}, got {fields[name]}.")
-    defaults = {"num_key_value_heads": fields["num_attention_heads"], "rope_theta": 10000.0}
-    fields = defaults | {"tie_word_embeddings": False} | fields
     if fields["rope_type"] == "llama3":
         fields["llama3_rope"] = tuple(fields[name] for name in _LLAMA3)
-    if isinstance(fields.get("eos_token_id"), list):
-        fields["eos_token_id"] = tuple(fields["eos_token_id"])
+    fields["eos_token_id"] = _all_of(fields["eos_token_id"], generation.eos_token_id)
     return Config(
         **{f.name: fields[f.name] for f in dataclasses.fields(Config) if f.name in fields}
     )
+
+
+def _all_of(*ids: int | list[int] | None) -> int | tuple[int, ...]:
+    """A chat model may list its end-of-turn token in only one of its two files."""
+    found = sorted({int(token) for x in ids if x is not None for token in np.ravel(x)})
+    return found[0] if len(found) == 1 else tuple(found)
 
 
 def load(folder: pathlib.Path, dtype: DTypeLike = jnp.bfloat16) -> tuple[Config, Weights]:

@@ -14,6 +14,7 @@ LLAMA3 = llama.Config(
     num_hidden_layers=2,
     num_attention_heads=4,
     num_key_value_heads=2,
+    rms_norm_eps=1e-5,
     rope_theta=10000.0,
     eos_token_id=(254, 255),
     head_dim=64,

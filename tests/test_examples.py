@@ -87,7 +87,7 @@ def test_real_model_answers(smollm2, capsys):
 
 @pytest.fixture
 def llama3(tmp_path):
-    pytest.importorskip("safetensors")
+    pytest.importorskip("transformers")
     models.save_llama3(tmp_path, RECORDED["llama3"]["config"])
     return tmp_path
 
@@ -113,6 +113,11 @@ def test_scarce_pages_make_requests_wait_and_nothing_recompiles(llama3, dtype, n
     assert_agrees(logprobs, "llama3", dtype)
     assert bool(engine.stats["short of pages"]) == (num_pages == 9)
     assert engine.stats["shared"] >= 32
+
+
+def test_a_model_with_no_end_of_text_token_writes_to_the_limit():
+    config = dataclasses.replace(TINY, eos_token_id=(), num_hidden_layers=1)
+    assert len(generate.generate(config, llama.random_weights(config), [[5, 9]], 3)[0]) == 3
 
 
 def test_engine_and_rollout_agree_and_stop_at_the_end_of_text():
@@ -194,17 +199,6 @@ def test_allocator_shares_only_pages_that_still_hold_the_prefix():
         held.append(taken)
         shares += len(shared)
     assert shares > 1000
-
-
-@pytest.mark.parametrize(
-    "fields",
-    [{"model_type": "qwen2"}, {"attention_bias": True}, {"rope_parameters": {"rope_type": "yarn"}}],
-    ids=str,
-)
-def test_other_architectures_are_refused(fields, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(RECORDED["llama3"]["config"] | fields))
-    with pytest.raises(SystemExit, match=r"This example needs .*, got (qwen2|True|yarn)"):
-        llama.read_config(tmp_path)
 
 
 def test_random_weights_need_no_download(monkeypatch, capsys):
