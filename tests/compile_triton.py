@@ -1,14 +1,19 @@
-"""Compiles the Triton kernels for five GPUs with none at hand: `python -m tests.compile_triton`.
+"""Compiles the Triton kernels for GPUs that are not at hand: `python -m tests.compile_triton`.
 
-It fails if one needs more shared memory than its card has, or reads a vectorized pool narrowly.
-It needs the extra `[triton]`, and jax-cuda13-plugin at JAX's version.
+It fails if a launch's buffers do not line up with its kernel's parameters, if a kernel needs more
+shared memory than its card has or reads a vectorized pool narrowly, or if `--ptxas` refuses one.
+It needs the extra `[triton]`, and no CUDA plugin.
 """
 
 import argparse
+import contextlib
 import functools
 import os
 import re
+import subprocess
 import sys
+import tempfile
+from typing import NamedTuple
 from unittest import mock
 
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -20,11 +25,15 @@ from jax._src.lib import gpu_triton
 
 from pallas_attn import backends
 from pallas_attn.backends import Target
+from pallas_attn.portable import launch
 from tests.call_shapes import decode, extras, kda, merge, paged_prefill, prefill, sparse
 from tests.machine import H100
 from tests.problems import BF16, FP8, FP16, FP32
+from tests.triton_buffers import misplaced
 
-VERSIONS = f"jax-triton {jax_triton.__version__}, Triton {triton.__version__}"
+VERSIONS = (
+    f"JAX {jax.__version__}, jax-triton {jax_triton.__version__}, Triton {triton.__version__}"
+)
 
 # The KiB that a block may have, from the vendors' documents and not from the code under test.
 CARDS = {
@@ -32,6 +41,7 @@ CARDS = {
     "sm_86": (Target("A10", "8.6", 72), 99),
     "sm_90": (H100, 227),
     "sm_100": (Target("B200", "10.0", 148), 227),
+    "sm_120": (Target("RTX 5090", "12.0", 170), 99),
     "gfx950": (Target("MI355X", "gfx950", 256), 160),
 }
 
@@ -53,41 +63,86 @@ TIGHTER_LIMITS = {("sm_90", "decode, FP8, every option"): 113}
 NARROW_LOAD = re.compile(r"ld\.global\.b(8|16)\b")  # In PTX, and so on NVIDIA's cards.
 
 
+class Kernel(NamedTuple):
+    shared_kib: float
+    code: str
+    misplaced: list[str]
+
+
+@contextlib.contextmanager
+def without_plugin(target):
+    """Stands in for the CUDA plugin, and yields the mock that is handed each compiled kernel."""
+    call = mock.Mock(**{"return_value.to_proto.return_value": b""})
+    plugin = {
+        "TritonKernel": lambda *fields: fields,
+        "TritonKernelCall": call,
+        "create_array_parameter": mock.Mock(),
+        "get_arch_details": lambda _: target.compute_capability,
+        "get_compute_capability": lambda _: 0,
+    }
+    with mock.patch.multiple(gpu_triton, create=True, **plugin):
+        yield call
+
+
 def compile_for(target, function, args):
-    """Returns the shared bytes and the code of each kernel that a call compiles."""
-    kernels, make = [], gpu_triton.TritonKernel
-
-    def record(name, num_warps, num_ctas, shared_bytes, code, *rest):
-        kernels.append((shared_bytes, str(code)))
-        return make(name, num_warps, num_ctas, shared_bytes, code, *rest)
-
-    amd = {"get_arch_details": lambda _: target.compute_capability}
-    amd["get_compute_capability"] = lambda _: 0
-    with backends.tracing_for(target), mock.patch.multiple(gpu_triton, TritonKernel=record, **amd):
-        traced = jax.jit(functools.partial(function, backend="triton")).trace(*args)
-        traced.lower(lowering_platforms=("cuda" if target.cuda_capability else "rocm",))
+    """Returns the kernels of a call, in the order of their launches."""
+    platform = "cuda" if target.cuda_capability else "rocm"
+    spy = mock.patch.object(launch.Launch, "run", autospec=True, side_effect=launch.Launch.run)
+    jax.clear_caches()  # Or a launch that was traced before would not be seen.
+    kernels = []
+    with backends.tracing_for(target), without_plugin(target) as call:
+        with spy as run:
+            traced = jax.jit(functools.partial(function, backend="triton")).trace(*args)
+        traced.lower(lowering_platforms=(platform,))
+        for launched, lowered in zip(run.call_args_list, list(call.call_args_list), strict=True):
+            shared_bytes, code, ttir = lowered.args[0][3:6]
+            faults = misplaced(*launched.args, platform, ttir)
+            kernels.append(Kernel(shared_bytes / 1024, str(code), faults))
     return kernels
+
+
+def refusals(ptxas, ptx):
+    """Assembles a kernel as JAX would, and returns what ptxas says if it fails."""
+    card = re.search(r"(?m)^\.target (\w+)", ptx)[1]
+    with tempfile.NamedTemporaryFile("w", suffix=".ptx") as file:
+        file.write(ptx)
+        file.flush()
+        command = [ptxas, f"--gpu-name={card}", "--output-file", os.devnull, file.name]
+        done = subprocess.run(command, capture_output=True, text=True)
+    return [done.stderr.strip()] if done.returncode else []
+
+
+def notices_swapped_outputs(target):
+    """Plants the fault in which KDA's output and pool change places."""
+    entry = launch._entry
+    with mock.patch.object(launch, "_entry", lambda *args: entry(*args[:-2], args[-1], args[-2])):
+        (kernel,) = compile_for(target, *CONFIGURATIONS["KDA"])
+    return len(kernel.misplaced) == 2
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cards", nargs="*", default=list(CARDS))
+    parser.add_argument("--ptxas", help="assemble NVIDIA's kernels with this program")
+    args = parser.parse_args()
     failed = False
-    for card in parser.parse_args().cards:
+    for card in args.cards:
         target, room = CARDS[card]
         for name, call in CONFIGURATIONS.items():
-            limit = TIGHTER_LIMITS.get((card, name), room)
-            kernels = compile_for(target, *call)
-            sizes = [size / 1024 for size, _ in kernels]
-            too_large = max(sizes) > limit
-            narrow = "vectorized" in name and bool(NARROW_LOAD.search(kernels[0][1]))
-            failed |= too_large or narrow
-            print(
-                f"{VERSIONS}, {card}, {name}:",
-                " and ".join(f"{size:.0f}" for size in sizes),
-                f"of {limit} KiB" + ": TOO LARGE" * too_large + ": NARROW LOADS" * narrow,
-                flush=True,
-            )
+            limit, kernels = TIGHTER_LIMITS.get((card, name), room), compile_for(target, *call)
+            faults = [fault for kernel in kernels for fault in kernel.misplaced]
+            if max(kernel.shared_kib for kernel in kernels) > limit:
+                faults.append("TOO LARGE")
+            if "vectorized" in name and NARROW_LOAD.search(kernels[0].code):
+                faults.append("NARROW LOADS")
+            if args.ptxas and target.cuda_capability:
+                faults += [x for kernel in kernels for x in refusals(args.ptxas, kernel.code)]
+            sizes = " and ".join(f"{kernel.shared_kib:.0f}" for kernel in kernels)
+            row = f"{VERSIONS}, {card}, {name}: {sizes} of {limit} KiB"
+            print(row, *faults, sep="\n  ", flush=True)
+            failed |= bool(faults)
+    if not notices_swapped_outputs(target):
+        sys.exit("The check of the buffers missed a planted fault.")
     sys.exit(failed)
 
 

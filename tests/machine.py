@@ -25,7 +25,8 @@ _RUNS = {
 KERNELS = tuple(name for name, runs in _RUNS.items() if runs)
 BACKENDS = ("xla", *KERNELS)
 
-needs_mosaic = pytest.mark.skipif(not HAS_MOSAIC, reason="Mosaic needs JAX 0.11.0")
+# This goes by the version, so that a release on which Mosaic declines fails the tests.
+needs_mosaic = pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="Mosaic needs JAX 0.11.0")
 runs_mosaic = pytest.mark.skipif("mosaic" not in BACKENDS, reason="Mosaic cannot run here")
 
 
