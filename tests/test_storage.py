@@ -5,13 +5,14 @@ import inspect
 import pickle
 
 import jax
+import jax.numpy as jnp
 import pytest
 
 import pallas_attn as pa
 from pallas_attn import backends, layouts
 from pallas_attn.decode import plan as plans
 from tests.machine import H100, needs_mosaic
-from tests.problems import assert_same_bits, make_problem
+from tests.problems import FP8, assert_same_bits, make_problem
 
 pytest.importorskip("flatbuffers")
 
@@ -74,6 +75,29 @@ def test_the_stored_form_of_a_plan_still_opens():
     cache = make_problem([30, 5]).cache
     plan = pa.plan_decode([30, 5], cache, num_q_heads=4, window=20, num_workers=7, max_splits=3)
     assert plans._deserialize(stored) == jax.tree.structure(plan).node_data()[1]
+
+
+def through_flax(cache, _):
+    serialization = pytest.importorskip("flax.serialization")
+    return pa.PagedKVCache(**serialization.msgpack_restore(serialization.to_bytes(vars(cache))))
+
+
+def through_orbax(cache, folder):
+    with pytest.importorskip("orbax.checkpoint").StandardCheckpointer() as checkpointer:
+        checkpointer.save(folder / "cache", cache)
+        checkpointer.wait_until_finished()
+        return checkpointer.restore(folder / "cache", jax.tree.map(jnp.zeros_like, cache))
+
+
+@pytest.mark.parametrize("round_trip", [through_flax, through_orbax])
+@pytest.mark.parametrize(
+    "kind", [{"layout": "interleaved"}, {"layout": "vectorized", "dtype": FP8, "scales": "token"}]
+)
+def test_a_checkpoint_library_keeps_a_cache(round_trip, kind, tmp_path):
+    cache = jax.device_put(make_problem([30], **kind).cache)
+    restored = round_trip(cache, tmp_path)
+    assert jax.tree.structure(restored) == jax.tree.structure(cache)
+    assert_same_bits(restored, cache)
 
 
 def test_a_pickle_names_the_path_that_earlier_ones_hold():
