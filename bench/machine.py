@@ -26,5 +26,5 @@ def versions() -> dict[str, str]:
             r"|nvidia.(cudnn|cuda.runtime)(.cu\d+)?",
             package.name,
         ):
-            found[package.name] = package.version
+            found.setdefault(package.name, package.version)  # The first is the one imported.
     return dict(sorted(found.items()))

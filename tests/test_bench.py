@@ -38,6 +38,15 @@ def test_benchmark_with_no_gpu_says_so(tmp_path):
     assert all("XLA gather" in row["times"] for row in results["rows"])
 
 
+def test_versions_are_those_of_the_packages_that_are_imported(tmp_path, monkeypatch):
+    from bench import machine
+
+    (tmp_path / "jax-0.1.dist-info").mkdir()
+    (tmp_path / "jax-0.1.dist-info/METADATA").write_text("Name: jax\nVersion: 0.1\n")
+    monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])
+    assert machine.versions()["jax"] == jax.__version__
+
+
 def test_benchmark_updates_only_a_run_of_the_same_versions(tmp_path, capsys):
     from bench import __main__ as bench
     from bench import report
