@@ -19,6 +19,9 @@ from pallas_attn.masks import within
 _MAX_BLOCK = 2048
 _GROUP_ELEMENTS = 2**24  # In a group's block of keys or of scores: 64 MiB of float32.
 
+# The state so far, and what rounding has dropped from its sum of weights (Kahan summation).
+_Carry = tuple[softmax.State, jax.Array]
+
 
 def block_size(spec: CacheSpec, rows: int, max_elements: int) -> int:
     """Returns how many keys, and their scores with `rows` queries, fit in so many elements."""
@@ -60,7 +63,7 @@ def attend(
     def weigh(difference: jax.Array) -> jax.Array:
         return softmax.exp(difference * gain)
 
-    def add_block(step: jax.Array, state: softmax.State) -> softmax.State:
+    def read_block(step: jax.Array) -> softmax.State:
         keys = first + step * block + jnp.arange(block)
         live, slots = keys < last, slots_of(keys)
         found = within(slots // spec.page_size, 0, spec.num_pages)
@@ -78,13 +81,21 @@ def attend(
         for layer in operands.layer:
             lost |= ~within(layer, 0, spec.num_layers or 0) & (first < last)[..., None, None]
         row_sum = jnp.where(lost, jnp.nan, weights.sum(axis=-1))
-        return softmax.combine([state, softmax.State(acc, row_max, row_sum)], weigh=weigh)
+        return softmax.State(acc, row_max, row_sum)
+
+    def add_block(step: jax.Array, carry: _Carry) -> _Carry:
+        (state, residue), part = carry, read_block(step)
+        total = softmax.combine([state, part], weigh=weigh)
+        kept, added = (weigh(x.row_max - total.row_max) for x in (state, part))
+        gained = total.row_sum - state.row_sum * kept
+        return total, residue * kept + (part.row_sum * added - gained)
 
     steps = masks.cdiv(jnp.maximum(last - first, 0).max(), block)
-    state = lax.fori_loop(0, steps, add_block, softmax.empty((*rows, spec.value_dim)))
+    start = softmax.empty((*rows, spec.value_dim)), jnp.zeros(rows, jnp.float32)
+    state, residue = lax.fori_loop(0, steps, add_block, start)
     sinks = None if operands.sinks is None else operands.sinks.reshape(rows[2:])
     row_max = jnp.where(state.row_max == softmax.NO_LOGIT, state.row_max, state.row_max * gain)
-    out, lse = softmax.finish(state._replace(row_max=row_max), sinks)
+    out, lse = softmax.finish(softmax.State(state.acc, row_max, state.row_sum + residue), sinks)
     return out.reshape(*shape, -1).astype(operands.q.dtype), lse.reshape(shape)
 
 

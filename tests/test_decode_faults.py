@@ -197,6 +197,14 @@ def test_small_contributions_survive_a_strong_key(backend, dtype, scales):
     assert (as_float(out) > 0.01).all()
 
 
+def test_xla_sums_blocks_that_each_weigh_less_than_a_rounding():
+    def keys(rng, positions, shape):
+        return (positions != 5)[:, None, None] * -3.0
+
+    _, lse = make_problem([131072], q=1.0, k=keys).decode("xla")
+    np.testing.assert_allclose(lse, np.log1p(131071 * np.exp(-24)), rtol=0, atol=2.0**-23)
+
+
 @compiled_backends
 def test_planted_key_is_found_in_a_long_request(backend):
     def keys(rng, positions, shape):

@@ -19,6 +19,7 @@ from tests.machine import BACKENDS, H100, ON_GPU
 PARTS = {"mosaic": "hopper", "triton": "portable"}
 
 
+@pytest.mark.timeout(600)  # On a GPU it compiles 40 programs, beside the other workers.
 def test_self_check_passes(monkeypatch, capsys):
     """The interpreters have time for one check of attention, and for KDA's."""
     if not ON_GPU:
