@@ -8,7 +8,7 @@ the oldest CUDA that can serve its card: any later ptxas takes that too.
 # JAX's "cuda12" extra asks for CUDA 12.6 at least. The later cards came with later releases.
 _CARDS_BY_VERSION = {
     85: (80, 86, 87, 89, 90),  # CUDA 12.6
-    87: (100, 101, 120),  # CUDA 12.8
+    87: (100, 120),  # CUDA 12.8
     88: (103, 121),  # CUDA 12.9
     90: (88, 110),  # CUDA 13.0
 }
