@@ -19,9 +19,14 @@ from unittest import mock
 os.environ["JAX_PLATFORMS"] = "cpu"
 
 import jax
-import jax_triton
 import triton
 from jax._src.lib import gpu_triton
+
+# jax-triton 0.3.1 imports only if the CUDA plugin has put these names here.
+with mock.patch.multiple(
+    gpu_triton, create=True, get_compute_capability=None, get_serialized_metadata=None
+):
+    import jax_triton
 
 from pallas_attn import backends
 from pallas_attn.backends import Target
