@@ -60,6 +60,7 @@ def test_the_older_form_of_rotary_scaling_is_read(tmp_path):
         ({"model_type": "qwen2"}, "needs model_type = llama, got qwen2"),
         ({"attention_bias": True}, "needs attention_bias = False, got True"),
         ({"rope_scaling": {"type": "linear", "factor": 2.0}}, "needs rope_type = .*, got linear"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0}}, "needs rope_type .*, got yarn"),
         ({"quantization_config": {"bits": 4}}, "needs quantization_config"),
         ({"model_type": "unheard_of"}, "Cannot read the settings .*unheard_of"),
     ],
