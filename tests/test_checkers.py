@@ -1,9 +1,12 @@
 """The checks that judge the library can themselves fail."""
 
+import time
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import io_callback
 
 import reference
 from tests.machine import H100, INTERPRETED, lower_for_hopper, needs_mosaic
@@ -67,3 +70,27 @@ def test_race_detector_sees_a_buffer_freed_too_early(races, monkeypatch):
     else:
         with pytest.raises(Exception, match="RACE DETECTED"):
             problem.decode("mosaic", num_splits=1)
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="It tests the interpreter")
+def test_interpreted_block_ends_only_after_its_warpgroups():
+    """With no wait, JAX 0.11.2 leaves about one warpgroup in ten running."""
+    from jax._src.pallas.mosaic.interpret import thread_map
+
+    from pallas_attn.hopper.interpret import interpreter_params
+
+    interpreter_params()
+    ended = []
+
+    def end_slowly(index):
+        time.sleep(0.005)
+        ended.append(int(index))
+
+    def warpgroup(index, _):
+        io_callback(end_slowly, None, index)
+
+    block = jax.jit(lambda token: thread_map.thread_map(warpgroup, 3, token))
+    for _ in range(100):
+        ended.clear()
+        block(np.int32(0)).block_until_ready()
+        assert sorted(ended) == [0, 1, 2]

@@ -27,8 +27,10 @@ def _give_warpgroups_their_own_client() -> None:
     client = xla_client.make_cpu_client(asynchronous=False, num_devices=_MOST_WARPGROUPS)
     run_warpgroup = thread_map._run_jaxpr
 
-    def on_own_client(*args: Any, **keywords: Any) -> Any:
+    def on_own_client(*args: Any, **keywords: Any) -> None:
         with jax.default_device(client.devices()[0]):
-            return run_warpgroup(*args, **keywords)
+            run_warpgroup(*args, **keywords)
+        # If an argument is still on its way to this client, the warpgroup has only been queued.
+        jax.effects_barrier()
 
     thread_map._run_jaxpr = on_own_client
