@@ -186,11 +186,7 @@ def describe(cache: PagedKVCache) -> CacheSpec:
     if cache.v is not None:
         checks.shape("cache.v", cache.v, spec.pool_shape("v"), why=f"to match cache.k: {why}")
         checks.dtype("cache.v, like cache.k,", cache.v.dtype, (spec.dtype,))
-    if not spec.value_dim:
-        raise ValueError(
-            f"cache.v must have a head size of at least 1, got {list(pool_of(cache, 'v').shape)}. "
-            "To attend to the keys themselves, pass them as v too."
-        )
+    checks.value_dim("cache.v", pool_of(cache, "v"), spec.value_dim)
     for name, scale in (("cache.k_scale", cache.k_scale), ("cache.v_scale", cache.v_scale)):
         if scale is None:
             continue

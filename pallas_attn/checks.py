@@ -36,6 +36,15 @@ def shape(name: str, value: Any, *forms: Axes, why: str = "") -> None:
         raise ValueError(f"{name} must have shape {wanted}{reason}, got {list(value.shape)}.")
 
 
+def value_dim(name: str, values: Any, size: int) -> None:
+    """Requires `values`, whose head size is `size`, to have some channels."""
+    if not size:
+        raise ValueError(
+            f"{name} must have a head size of at least 1, got {list(values.shape)}. "
+            "To attend to the keys themselves, pass them as v too."
+        )
+
+
 def dtype(name: str, got: DTypeLike, allowed: Sequence[np.dtype]) -> None:
     """Requires one of the given dtypes."""
     if jnp.dtype(got) not in allowed:

@@ -27,11 +27,7 @@ def keys_and_values(q: jax.Array, k: ArrayLike, v: ArrayLike) -> tuple[jax.Array
     checks.shape("k", k, (*tokens, "Hkv", q.shape[-1]), why=f"to match q {list(q.shape)}")
     checks.shape("v", v, (*k.shape[:-1], "D"), why="to match k")
     checks.dtype("v, like k,", v.dtype, (k.dtype,))
-    if not v.shape[-1]:
-        raise ValueError(
-            f"v must have a head size of at least 1, got {list(v.shape)}. To attend to the keys "
-            "themselves, pass them as v too."
-        )
+    checks.value_dim("v", v, v.shape[-1])
     if not math.prod((*q.shape[-2:], k.shape[-2])) or q.shape[-2] % k.shape[-2]:
         raise ValueError(
             f"The number of heads in q must be a multiple of the {k.shape[-2]} in k, and no head "
