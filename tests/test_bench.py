@@ -60,7 +60,8 @@ def test_benchmark_updates_only_a_run_of_the_same_versions(tmp_path, capsys):
         bench.main(command)
     assert f"cannot mix jax {jax.__version__} with 0.1" in capsys.readouterr().err
     path.write_text(json.dumps(run | {"versions": {}}))
-    bench.main(command)
+    # On JAX 0.11.2, its profiler aborts in a process that has used XLA's, as gpu_clock does.
+    subprocess.run([sys.executable, "-m", "bench", *command], cwd=make_venv.ROOT, check=True)
     kept, new = json.loads(path.read_text())["rows"]
     assert kept == run["rows"][0]
     assert {"ours", "kv", "split in call", "pre-split"} <= set(new["times"])

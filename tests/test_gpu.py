@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 import pallas_attn as pa
-from bench import timing
-from tests import serving
+from tests import gpu_clock, serving
 from tests.machine import BACKENDS
 from tests.problems import BF16, FP8, FP16, assert_same_bits, make_problem
 
@@ -180,10 +179,10 @@ def test_step_on_a_pool_64_times_larger_takes_the_same_time():
         caches = [pa.PagedKVCache.zeros(num_pages, 16, 8, 128, BF16)]
         step = jax.jit(serving.step, donate_argnums=0)
 
-        def run(_):
+        def run():
             caches[0], out = step(caches[0], table, lens, q, q, q)
             return out
 
-        return timing.time_on_gpu(run, None, live_bytes=2**30)[0].us
+        return gpu_clock.microseconds(run)
 
     assert microseconds(64 * 1024) < 1.2 * microseconds(1024)

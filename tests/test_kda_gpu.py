@@ -2,6 +2,7 @@
 
 import functools
 import time
+import timeit
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 from bench import kda, timing
+from tests import gpu_clock
 from tests.kda_cases import DRAFTS
 from tests.kda_problems import make_decode, make_prompts
 from tests.machine import KERNELS
@@ -40,8 +42,18 @@ def test_one_launch_and_no_temporary(kernel, case, packed, layout):
     state, arrays = jax.device_put(args)
     compiled = jax.jit(step, donate_argnums=0).lower(state, arrays).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 1024
-    taken, _ = timing.time_on_gpu(lambda x: compiled(*x), (state, arrays), 2**28, consumes=True)
-    assert [name.startswith("kda_decode") for name in taken.kernels] == [True]
+    _, state = jax.block_until_ready(compiled(state, arrays))  # The first call loads the program.
+    (launch,) = gpu_clock.events(lambda: compiled(state, arrays))
+    assert launch.name.startswith("kda_decode")
+
+
+def test_clock_sees_the_copy_of_a_pool_that_is_not_donated(kernel):
+    step, *args = crowd(8).call(kernel)
+    run = functools.partial(jax.jit(step), *jax.device_put(args))
+    jax.block_until_ready(run())
+    copy, launch = gpu_clock.events(run)
+    assert copy.name == "MemcpyD2D"
+    assert launch.name.startswith("kda_decode")
 
 
 @layouts
@@ -128,11 +140,11 @@ def test_pool_64_times_larger_takes_the_same_time(kernel, size):
     def microseconds(times):
         pools = [jnp.tile(state, (times, 1, 1, 1))]
 
-        def run(_):
+        def run():
             out, pools[0] = step(pools[0], arrays)
             return out
 
-        return timing.time_on_gpu(run, None, live_bytes=2**30)[0].us
+        return gpu_clock.microseconds(run)
 
     small, large = microseconds(1), microseconds(64)
     print(f"{size} requests took {small} us, and {large} us in a pool 64 times larger")
@@ -141,14 +153,19 @@ def test_pool_64_times_larger_takes_the_same_time(kernel, size):
 
 @pytest.mark.alone
 def test_prefill_is_10_times_faster_than_a_scan():
-    from bench.runner import compile_case, run_case
+    inputs, contenders = kda.LONG_PROMPT.inputs(), kda.LONG_PROMPT.contenders(on_gpu=True)
+    want = jax.jit(kda.LONG_PROMPT.reference())(inputs)
 
-    programs = compile_case(kda.LONG_PROMPT, on_gpu=True, only=("ours", "token scan"))
-    for clock, in_kernels in {"in kernels": True, "by the wall clock": False}.items():
-        times = run_case(kda.LONG_PROMPT, programs, on_gpu=in_kernels)["times"]
-        chunked, scan = times["ours"]["us"], times["token scan"]["us"]
-        print(f"KDA prefill took {chunked} us and a scan {scan} us, {clock}")
-        assert scan > 10 * chunked or not in_kernels  # The wall clock depends on the host.
+    def microseconds(name):
+        contender = contenders[name]
+        run = functools.partial(jax.jit(contender.run), *contender.prepare(inputs))
+        assert timing.fault([contender.unpack(run())], want) is None
+        on_gpu = gpu_clock.microseconds(run, repeats=3)
+        seconds = timeit.repeat(lambda: jax.block_until_ready(run()), number=1)
+        print(f"{name} took {on_gpu} us on the GPU, and {1e6 * min(seconds):.0f} by the wall clock")
+        return on_gpu  # The wall clock depends on the host.
+
+    assert microseconds("token scan") > 10 * microseconds("ours")
 
 
 @pytest.mark.alone

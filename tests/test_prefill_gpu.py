@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import pallas_attn as pa
-from bench import timing
+from tests import gpu_clock
 from tests.machine import runs_mosaic
 from tests.prefill_problems import make_prefill
 from tests.problems import BF16, FP16, assert_same_bits
@@ -120,6 +120,6 @@ def test_one_token_over_a_dense_cache_runs_near_the_speed_of_memory():
     args = (k[:, :1].repeat(4, axis=2), k, -k, jnp.int32([32771, 100, 20000, 9000]))
     prefill = jax.jit(lambda args: pa.prefill(*args[:3], kv_lens=args[3]))
     read = jax.jit(lambda args: args[1].reshape(-1, 1024)[: 2 * 61871].max(axis=1))
-    took, floor = (timing.time_on_gpu(f, args, live_bytes=2**28)[0].us for f in (prefill, read))
+    took, floor = (gpu_clock.microseconds(functools.partial(f, args)) for f in (prefill, read))
     print(f"One token took {took} us, and a read of its keys and values {floor} us")
     assert took < 1.5 * floor
