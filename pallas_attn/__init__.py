@@ -4,8 +4,8 @@ The names listed here and in `compat` are the whole public API. Every other subm
 """
 
 from pallas_attn import compat
-from pallas_attn.cache import PagedKVCache
-from pallas_attn.cache.append import append_kv
+from pallas_attn.cache import LatentCache, PagedKVCache
+from pallas_attn.cache.append import append_kv, append_latent
 from pallas_attn.cache.slots import token_positions, token_slots
 from pallas_attn.context_parallel import context_parallel_decode, context_parallel_slots
 from pallas_attn.core.backends import FallbackWarning
@@ -22,8 +22,10 @@ __version__ = "0.1.0"
 __all__ = [
     "DecodePlan",
     "FallbackWarning",
+    "LatentCache",
     "PagedKVCache",
     "append_kv",
+    "append_latent",
     "check_offsets",
     "check_page_table",
     "check_slots",

@@ -24,6 +24,7 @@ from pallas_attn.core import backends
 _LENS, _Q_LENS, _SELECTED = (300, 37, 0), (20, 3, 0), 60
 _LONG_LENS = (1100, 37, 0)  # Prefill splits the first of these, and merges it in among the others.
 _Q_HEADS, _KV_HEADS, _HEAD_DIM, _PAGE_SIZE = 8, 2, 128, 64
+_LATENT, _WIDTH, _LATENT_SCALE = 512, 576, 0.05
 _BF16_LIMIT, _FP8_LIMIT = 2.0**-7, 2.0**-4  # Of the error, relative to the largest value.
 
 _Results = tuple[np.ndarray, np.ndarray]  # The output and the log-sum-exp.
@@ -106,6 +107,8 @@ def _attention_checks() -> Iterator[Check]:
         batch = (chunks, cache, table, lens, cu_q_lens)
         yield _attention(f"paged_prefill, {name}", pa.paged_prefill, batch, want)
 
+    yield from _latent_checks(table, slots)
+
     long = rng.normal(size=(2, sum(_LONG_LENS), _KV_HEADS, _HEAD_DIM)).astype(jnp.bfloat16)
     packing = {"cu_q_lens": cu_q_lens, "cu_kv_lens": np.cumsum([0, *_LONG_LENS])}
     packed: Any = functools.partial(pa.prefill, **packing)
@@ -117,6 +120,36 @@ def _attention_checks() -> Iterator[Check]:
     total = np.exp(lses).sum(axis=0)
     want = np.einsum("sh,shd->hd", np.exp(lses) / total, outs), np.log(total)
     yield Check("merge_states", pa.merge_states, (outs, lses), want, 1e-5, has_kernel=True)
+
+
+def _latent_checks(table: np.ndarray, slots: np.ndarray) -> Iterator[Check]:
+    """Mosaic has one kind of CTA for few heads, and another for many."""
+    rng = np.random.default_rng(0)
+    rows = rng.normal(size=(len(slots), _WIDTH)).astype(jnp.bfloat16)
+    cache = pa.LatentCache.zeros(table.size, _PAGE_SIZE, _WIDTH, jnp.bfloat16, value_dim=_LATENT)
+
+    def stored(cache: pa.LatentCache) -> np.ndarray:
+        return np.asarray(cache.rows).reshape(-1, _WIDTH)[slots]
+
+    new = (cache, rows, slots)
+    yield Check("append_latent", pa.append_latent, new, rows, limit=0, read=stored, donated=0)
+    batch = (pa.append_latent(*new), table, np.array(_LENS))
+    tokens = np.array([rows, rows])[:, :, None]
+
+    def check(name: str, function: Any, args: tuple[Any, ...], want: _Results) -> Check:
+        out, lse = want
+        run = functools.partial(function, scale=_LATENT_SCALE)
+        return _attention(name, run, args, (out[..., :_LATENT], lse))
+
+    for heads in (8, 32):
+        q = rng.normal(size=(len(_LENS), heads, _WIDTH)).astype(jnp.bfloat16)
+        want = _attend_each(q, np.split(tokens, np.cumsum(_LENS)[:-1], axis=1), _LATENT_SCALE)
+        yield check(f"paged_decode, latent, {heads} heads", pa.paged_decode, (q, *batch), want)
+
+    cu_q_lens = np.cumsum([0, *_Q_LENS])
+    q = rng.normal(size=(cu_q_lens[-1], 2, _WIDTH)).astype(jnp.bfloat16)
+    want = _attend_chunks(q, tokens, _LENS, _LATENT_SCALE)
+    yield check("paged_prefill, latent", pa.paged_prefill, (q, *batch, cu_q_lens), want)
 
 
 def _attention(name: str, function: Any, args: tuple[Any, ...], want: _Results) -> Check:
@@ -169,23 +202,25 @@ def _delta_rule(state: np.ndarray, *token: np.ndarray) -> tuple[np.ndarray, np.n
     return np.einsum("hvk,hk->hv", state, q), state
 
 
-def _attend_chunks(q: np.ndarray, tokens: np.ndarray, lens: tuple[int, ...]) -> _Results:
+def _attend_chunks(
+    q: np.ndarray, tokens: np.ndarray, lens: tuple[int, ...], scale: float = _HEAD_DIM**-0.5
+) -> _Results:
     """Each request's last `_Q_LENS` tokens see its keys up to their own."""
     seen = [
         tokens[:, stop - length : last + 1]
         for stop, length, q_len in zip(np.cumsum(lens), lens, _Q_LENS, strict=True)
         for last in range(stop - q_len, stop)
     ]
-    return _attend_each(q, seen)
+    return _attend_each(q, seen, scale)
 
 
-def _attend_each(q: np.ndarray, seen: list[np.ndarray]) -> _Results:
+def _attend_each(q: np.ndarray, seen: list[np.ndarray], scale: float = _HEAD_DIM**-0.5) -> _Results:
     """Attends each token of `q` to its own `[2, keys, Hkv, D]` keys and values."""
     outs = []
     lses = []
     for query, tokens in zip(q.astype(np.float64), seen, strict=True):
-        k, v = np.repeat(tokens.astype(np.float64), _Q_HEADS // _KV_HEADS, axis=2)
-        logits = np.einsum("hd,shd->hs", query, k) / _HEAD_DIM**0.5
+        k, v = np.repeat(tokens.astype(np.float64), len(query) // tokens.shape[2], axis=2)
+        logits = np.einsum("hd,shd->hs", query, k) * scale
         lses.append(np.logaddexp.reduce(logits, axis=1))
         outs.append(np.einsum("hs,shd->hd", np.exp(logits - lses[-1][:, None]), v))
     return np.array(outs), np.array(lses)

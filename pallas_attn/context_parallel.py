@@ -19,7 +19,7 @@ from jax.typing import ArrayLike
 
 from pallas_attn.attention import call, masks, softmax
 from pallas_attn.cache.layouts import CacheSpec
-from pallas_attn.cache.paged import PagedKVCache, describe
+from pallas_attn.cache.pools import Cache, describe
 from pallas_attn.cache.slots import check_tokens, find_slots
 from pallas_attn.core import boundary, checks
 from pallas_attn.core.backends import Backend
@@ -96,7 +96,7 @@ def context_parallel_slots(
 @overload
 def context_parallel_decode(
     q: ArrayLike,
-    cache: PagedKVCache,
+    cache: Cache,
     page_table: ArrayLike,
     kv_lens: ArrayLike,
     *,
@@ -109,7 +109,7 @@ def context_parallel_decode(
 @overload
 def context_parallel_decode(
     q: ArrayLike,
-    cache: PagedKVCache,
+    cache: Cache,
     page_table: ArrayLike,
     kv_lens: ArrayLike,
     *,
@@ -121,7 +121,7 @@ def context_parallel_decode(
 
 def context_parallel_decode(
     q: ArrayLike,
-    cache: PagedKVCache,
+    cache: Cache,
     page_table: ArrayLike,
     kv_lens: ArrayLike,
     *,
@@ -258,7 +258,7 @@ def _divide(
     return _Parts(middle, (end - begin)[:, 0], jnp.where(seen, keys[:, None], -1), bad_page)
 
 
-def _attend_middle(q: jax.Array, cache: PagedKVCache, parts: _Parts, shared: Any) -> softmax.State:
+def _attend_middle(q: jax.Array, cache: Cache, parts: _Parts, shared: Any) -> softmax.State:
     """With no mask to tell them apart, the T tokens can be more heads of one token."""
     size, q_len, num_q_heads, head_dim = q.shape
     by_head = q.swapaxes(1, 2).reshape(size, num_q_heads * q_len, head_dim)
@@ -268,7 +268,7 @@ def _attend_middle(q: jax.Array, cache: PagedKVCache, parts: _Parts, shared: Any
 
 
 def _attend_edges(
-    q: jax.Array, cache: PagedKVCache, table: jax.Array, parts: _Parts, shared: Any
+    q: jax.Array, cache: Cache, table: jax.Array, parts: _Parts, shared: Any
 ) -> softmax.State:
     rows, edges = (lax.collapse(x, 0, 2) for x in (q, parts.edges))
     requests = jnp.arange(len(rows)) // q.shape[1]

@@ -6,7 +6,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from pallas_attn.attention import masks
-from pallas_attn.cache.paged import PagedKVCache, describe
+from pallas_attn.cache.pools import Cache, describe
 from pallas_attn.core import checks
 from pallas_attn.ops.kda import arguments
 
@@ -23,7 +23,7 @@ def _on_host(name: str, value: ArrayLike, *forms: checks.Axes) -> np.ndarray:
 
 
 def check_page_table(
-    cache: PagedKVCache,
+    cache: Cache,
     page_table: ArrayLike,
     kv_lens: ArrayLike,
     *,
@@ -93,7 +93,7 @@ def check_offsets(offsets: ArrayLike, num_tokens: int) -> None:
         )
 
 
-def check_slots(cache: PagedKVCache, slots: ArrayLike) -> None:
+def check_slots(cache: Cache, slots: ArrayLike) -> None:
     """Raises `ValueError` if `append_kv` would write a slot twice, or skip one past the pool.
 
     Negative slots are padding, and pass.

@@ -26,6 +26,18 @@ class Pool:
         return values * np.asarray(scale, np.float64)[..., None]
 
 
+def latent_values(keys: Pool, value_dim: int) -> Pool:
+    """Returns the values of a latent cache: the first channels of its one head of keys."""
+    return Pool(keys.stored[..., :value_dim], keys.scale)
+
+
+def to_latent(keys: Pool, values: Pool) -> tuple[np.ndarray, int, np.ndarray | None]:
+    """Returns a latent cache's rows, `value_dim` and scale, which have no axis of heads."""
+    per_token = keys.scale is not None and keys.scale.ndim == 3
+    scale = np.squeeze(keys.scale, 1) if per_token else keys.scale  # type: ignore[arg-type]
+    return keys.stored.squeeze(2), values.stored.shape[-1], scale
+
+
 def to_layout(
     k: np.ndarray, v: np.ndarray, layout: str, *, transposed_v: bool = False
 ) -> tuple[np.ndarray, np.ndarray | None]:

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from pallas_attn.attention import softmax
 from pallas_attn.attention.softmax import State
 from pallas_attn.cache.layouts import CacheSpec
-from pallas_attn.cache.paged import PagedKVCache, check_layer
+from pallas_attn.cache.pools import Cache, Pools, check_layer, pools_of
 from pallas_attn.core import backends, checks
 from pallas_attn.core.backends import Backend, Target
 
@@ -52,7 +52,7 @@ class Operands(NamedTuple):
     """The arrays of a call. Inside a kernel they are references to global memory."""
 
     q: Any  # [..., Hq, D]
-    cache: PagedKVCache
+    cache: Pools
     page_table: Any  # [B, max_pages], or None if the cache is one page that holds all keys.
     layer: tuple[Any, ...]  # Empty, or one scalar.
     scale: Any  # None, or a scalar that multiplies `Options.scale`.
@@ -86,7 +86,7 @@ class Results(NamedTuple):
 def check_call(
     spec: CacheSpec,
     q: jax.Array,
-    cache: PagedKVCache,
+    cache: Cache,
     page_table: jax.Array | None,
     *,
     window: int | None,
@@ -97,6 +97,12 @@ def check_call(
     layer: ArrayLike | None,
 ) -> tuple[Options, Operands]:
     """Checks the shared keywords, and sorts a call into its static part and its arrays."""
+    if spec.is_latent and scale is None:
+        raise ValueError(
+            "scale is needed with a LatentCache, since no shape here reveals it. The model defines "
+            "it as (qk_nope_head_dim + qk_rope_head_dim) ** -0.5, times YaRN's mscale squared if "
+            "it has one. DeepSeek V3's is 0.1352."
+        )
     static_scale, traced_scale = checks.scale(scale, spec.head_dim**-0.5)
     sinks = check_sinks(sinks, q)
     options = Options(
@@ -107,7 +113,8 @@ def check_call(
         soft_cap=_check_cap(soft_cap),
         return_lse=checks.switch("return_lse", return_lse),
     )
-    return options, Operands(q, cache, page_table, check_layer(spec, layer), traced_scale, sinks)
+    layers = check_layer(spec, layer)
+    return options, Operands(q, pools_of(cache), page_table, layers, traced_scale, sinks)
 
 
 def _check_cap(soft_cap: float | None) -> float | None:
@@ -127,8 +134,24 @@ def check_sinks(sinks: ArrayLike | None, q: jax.Array) -> jax.Array | None:
     return sinks
 
 
+def check_q(q: ArrayLike, spec: CacheSpec, *forms: checks.Axes) -> jax.Array:
+    """Returns queries that fit a cache. `forms` are the shapes that may precede `[Hq, D]`."""
+    q = checks.floats("q", q)
+    why = "the last axis is the cache's head size"
+    if spec.is_latent:
+        why = (
+            "the last axis is a row of the cache: multiply q_nope by the key half of kv_b_proj, "
+            "which gives kv_lora_rank channels, and join q_rope to them"
+        )
+    checks.shape("q", q, *((*form, "Hq", spec.head_dim) for form in forms), why=why)
+    check_groups("The number of heads in q", q.shape[-2], spec)
+    return q
+
+
 def check_groups(name: str, num_q_heads: int, spec: CacheSpec) -> None:
     """Requires a whole number of query heads for each KV head."""
+    if spec.is_latent:
+        checks.count(name, num_q_heads)
     if not num_q_heads or num_q_heads % spec.num_kv_heads:
         raise ValueError(
             f"{name} must be a multiple of the cache's {spec.num_kv_heads} KV heads, got "

@@ -1,8 +1,10 @@
-"""The paged cache: its layouts, where tokens go, and writing them."""
+"""The paged caches: their layouts, where tokens go, and writing them."""
 
+from pallas_attn.cache.latent import LatentCache
 from pallas_attn.cache.paged import PagedKVCache
 
-__all__ = ["PagedKVCache"]
+__all__ = ["LatentCache", "PagedKVCache"]
 
-# Pickles hold this path, wherever the class is defined.
+# Pickles hold this path, wherever the classes are defined.
+LatentCache.__module__ = __name__
 PagedKVCache.__module__ = __name__

@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_attn.core import checks
+
 Layout = Literal["NHD", "HND", "heads_first", "interleaved", "vectorized"]
 LAYOUTS: tuple[str, ...] = get_args(Layout)
 Side = Literal["k", "v"]
@@ -21,6 +23,7 @@ _AXES = {
     "heads_first": ("head", "page", "token", "channel"),
     "interleaved": ("page", "token", "head", "channel"),
     "vectorized": ("page", "head", "channel/x", "token", "channel%x"),
+    "latent": ("page", "token", "channel"),  # That of a `LatentCache`, whose one pool has one head.
 }
 PLAIN_V = ("page", "head", "channel", "token")
 TRANSPOSED_V = ("page", "head", "token/x", "channel", "token%x")
@@ -61,7 +64,7 @@ class Strides:
 class CacheSpec:
     """Everything static about a cache."""
 
-    layout: Layout
+    layout: Layout | Literal["latent"]
     dtype: np.dtype
     num_layers: int | None
     num_pages: int
@@ -70,6 +73,11 @@ class CacheSpec:
     head_dim: int
     value_dim: int
     transposed_v: bool = False
+
+    @property
+    def is_latent(self) -> bool:
+        """Whether a value is the first `value_dim` channels of its key."""
+        return self.layout == "latent"
 
     @property
     def vector(self) -> int:
@@ -91,13 +99,17 @@ class CacheSpec:
         """Returns the head size of `side`."""
         return self.head_dim if side == "k" else self.value_dim
 
+    def stored_channels(self, side: Side) -> int:
+        """Returns the channels of a row in the pool that holds `side`."""
+        return self.head_dim if self.is_latent else self.channels(side)
+
     def pool_shape(self, side: Side) -> tuple[int, ...]:
         """Returns the shape of the pool that holds `side`."""
         sizes = {
             "page": self.num_pages,
             "token": self.page_size,
             "head": self.num_kv_heads * (2 if self.layout == "interleaved" else 1),
-            "channel": self.channels(side),
+            "channel": self.stored_channels(side),
         }
         for axis in ("token", "channel"):
             sizes |= {f"{axis}/x": sizes[axis] // self.vector, f"{axis}%x": self.vector}
@@ -112,14 +124,16 @@ class CacheSpec:
             for axis in ("token", "channel")
         )
         first = 0
-        head = steps["head"]
+        head = steps.get("head", 0)
         if self.layout == "interleaved":
             first = head * (side == "v")
             head = 2 * head
         return Strides(first, math.prod(shape), steps["page"], head, token, channel)
 
     def scale_shapes(self) -> tuple[tuple[int, ...], ...]:
-        """Returns the shapes of a per-tensor, a per-head and a per-token scale."""
+        """Returns the shapes of a per-tensor scale, any per-head one, and a per-token one."""
+        if self.is_latent:
+            return self.layer_shape, (*self.layer_shape, self.num_pages, self.page_size)
         per_token = (self.num_pages, self.num_kv_heads, self.page_size)
         return tuple((*self.layer_shape, *s) for s in ((), (self.num_kv_heads,), per_token))
 
@@ -150,7 +164,8 @@ class CacheSpec:
 
     def scale_rank(self, scale: Any) -> int:
         """Returns 0 for a per-tensor scale, 1 for a per-head one and 3 for a per-token one."""
-        return max(len(scale.shape) - len(self.layer_shape), 0)
+        rank = max(len(scale.shape) - len(self.layer_shape), 0)
+        return 3 if rank and self.is_latent else rank
 
     def per_token(self, scale: Any) -> bool:
         """Says whether `scale`, which may be None, holds a value for each token."""
@@ -162,4 +177,22 @@ class CacheSpec:
         """Indexes a scale of any kind. `layer` is empty for a cache of one layer."""
         if not scale.shape:
             return ()
-        return (*layer, *{0: (), 1: (head,), 3: (page, head, token)}[self.scale_rank(scale)])
+        per_token = (page, token) if self.is_latent else (page, head, token)
+        return (*layer, *{0: (), 1: (head,), 3: per_token}[self.scale_rank(scale)])
+
+
+def check_scale(name: str, scale: Any, spec: CacheSpec, *, why: str) -> None:
+    """Requires None, or a scale that fits the cache."""
+    if scale is None:
+        return
+    checks.is_array(name, scale)
+    if spec.dtype != checks.FP8:
+        raise ValueError(f"{name} is for FP8 caches, but this is {spec.dtype.name}. Pass None.")
+    checks.dtype(name, scale.dtype, (jnp.dtype(jnp.float32),))
+    checks.shape(name, scale, *dict.fromkeys([(), *spec.scale_shapes()]), why=why)
+
+
+def check_per_token_scales(wanted: bool, dtype: np.dtype) -> None:
+    """Requires FP8 of a new cache that is to have per-token scales."""
+    if wanted and dtype != checks.FP8:
+        raise ValueError(f"per_token_scales needs dtype float8_e4m3fn, got {dtype.name}.")

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +9,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from pallas_attn.cache import layouts
-from pallas_attn.cache.layouts import CacheSpec, Layout, Side
+from pallas_attn.cache.layouts import CacheSpec, Layout
 from pallas_attn.core import checks
 
 
@@ -97,8 +96,7 @@ class PagedKVCache:
                 f'value_dim must be head_dim ({head_dim}) in the "interleaved" layout, got '
                 f"{value_dim}. Use another layout."
             )
-        if per_token_scales and spec.dtype != checks.FP8:
-            raise ValueError(f"per_token_scales needs dtype float8_e4m3fn, got {spec.dtype.name}.")
+        layouts.check_per_token_scales(per_token_scales, spec.dtype)
         if layout == "vectorized" and head_dim % spec.vector:
             raise ValueError(
                 f"head_dim must be a multiple of {spec.vector} for a vectorized "
@@ -115,32 +113,32 @@ class PagedKVCache:
     @property
     def num_pages(self) -> int:
         """The number of pages in one layer."""
-        return describe(self).num_pages
+        return describe_paged(self).num_pages
 
     @property
     def page_size(self) -> int:
         """The number of tokens in a page."""
-        return describe(self).page_size
+        return describe_paged(self).page_size
 
     @property
     def num_kv_heads(self) -> int:
         """The number of key-value heads."""
-        return describe(self).num_kv_heads
+        return describe_paged(self).num_kv_heads
 
     @property
     def head_dim(self) -> int:
         """The size of a key head."""
-        return describe(self).head_dim
+        return describe_paged(self).head_dim
 
     @property
     def num_layers(self) -> int | None:
         """The length of the layer axis, or None if there is none."""
-        return describe(self).num_layers
+        return describe_paged(self).num_layers
 
     @property
     def dtype(self) -> np.dtype:
         """The dtype of the pools."""
-        return describe(self).dtype
+        return describe_paged(self).dtype
 
 
 # Exported programs store this name and the layout's, so neither may change.
@@ -152,50 +150,25 @@ jax.export.register_pytree_node_serialization(
 )
 
 
-def pool_of(cache: PagedKVCache, side: Side) -> jax.Array:
-    """Returns the array that holds `side`."""
-    return cache.k if side == "k" or cache.v is None else cache.v
-
-
-def scale_of(cache: PagedKVCache, side: Side) -> jax.Array | None:
-    """Returns the scale of `side`."""
-    return cache.k_scale if side == "k" else cache.v_scale
-
-
-def describe(cache: PagedKVCache) -> CacheSpec:
+def describe_paged(cache: PagedKVCache) -> CacheSpec:
     """Checks that a cache's arrays agree, and returns what is static about it."""
-    if not isinstance(cache, PagedKVCache):
-        raise ValueError(
-            f"cache must be a PagedKVCache, got {type(cache).__name__}. "
-            "Wrap the pools: PagedKVCache(k, v, layout=...)."
-        )
     if (cache.v is None) != (cache.layout == "interleaved"):
         raise ValueError(
             'cache.v must be None in the "interleaved" layout and an array in every other, got '
             f"{type(cache.v).__name__} with layout {cache.layout!r}."
         )
-    for name in ("k", "v", "k_scale", "v_scale"):
-        array = getattr(cache, name)
-        if not hasattr(array, "shape") and (array is not None or name == "k"):
-            raise ValueError(
-                f"cache.{name} must be an array, got {type(array).__name__}. "
-                "Convert it with jnp.asarray()."
-            )
+    checks.is_array("cache.k", cache.k)
+    if cache.v is not None:
+        checks.is_array("cache.v", cache.v)
     spec = _infer_spec(cache)
     why = f"layout {cache.layout!r}, {spec.dtype.name}"
     checks.shape("cache.k", cache.k, spec.pool_shape("k"), why=why)
     if cache.v is not None:
         checks.shape("cache.v", cache.v, spec.pool_shape("v"), why=f"to match cache.k: {why}")
         checks.dtype("cache.v, like cache.k,", cache.v.dtype, (spec.dtype,))
-    checks.value_dim("cache.v", pool_of(cache, "v"), spec.value_dim)
+        checks.value_dim("cache.v", cache.v, spec.value_dim)
     for name, scale in (("cache.k_scale", cache.k_scale), ("cache.v_scale", cache.v_scale)):
-        if scale is None:
-            continue
-        if spec.dtype != checks.FP8:
-            raise ValueError(f"{name} is for FP8 caches, but this is {spec.dtype.name}. Pass None.")
-        checks.dtype(name, scale.dtype, (jnp.dtype(jnp.float32),))
-        forms = dict.fromkeys([(), *spec.scale_shapes()])
-        checks.shape(name, scale, *forms, why="per tensor, per head or per token")
+        layouts.check_scale(name, scale, spec, why="per tensor, per head or per token")
     return spec
 
 
@@ -207,7 +180,7 @@ def _infer_spec(cache: PagedKVCache) -> CacheSpec:
         raise ValueError(f"cache.k must not have an empty axis, got {list(cache.k.shape)}.")
     layered = len(cache.k.shape) > len(axes)
     sizes = dict(zip(axes, cache.k.shape[layered:], strict=True))
-    values = pool_of(cache, "v").shape[layered:]
+    values = (cache.k if cache.v is None else cache.v).shape[layered:]
 
     transposed_v = False
     if cache.layout == "vectorized":
@@ -239,8 +212,3 @@ def _infer_spec(cache: PagedKVCache) -> CacheSpec:
         value_dim=value_dim,
         transposed_v=transposed_v,
     )
-
-
-def check_layer(spec: CacheSpec, layer: Any) -> tuple[jax.Array, ...]:
-    """Returns the index that selects `layer`: empty, or one int32 scalar."""
-    return checks.layer(layer, spec.num_layers, "the cache", "build the cache with num_layers=")

@@ -38,6 +38,14 @@ def shape(name: str, value: Any, *forms: Axes, why: str = "") -> None:
         raise ValueError(f"{name} must have shape {wanted}{reason}, got {list(value.shape)}.")
 
 
+def is_array(name: str, value: Any) -> None:
+    """Requires an array, or its shape and dtype. Converting one here could copy a whole pool."""
+    if not hasattr(value, "shape"):
+        raise ValueError(
+            f"{name} must be an array, got {type(value).__name__}. Convert it with jnp.asarray()."
+        )
+
+
 def value_dim(name: str, values: Any, size: int) -> None:
     """Requires `values`, whose head size is `size`, to have some channels."""
     if not size:

@@ -17,7 +17,7 @@ NAMES: dict[Part, dict[str, str]] = {
     "mosaic": {
         "jax.experimental.pallas": "ds loop run_scoped run_state when",
         "jax.experimental.pallas.mosaic_gpu": """
-            ACC.init Barrier:num_arrivals:num_barriers
+            ACC.init async_prefetch wgmma_wait Barrier:num_arrivals:num_barriers
             CompilerParams:approx_math:lowering_semantics
             CompilerParams:reduction_scratch_bytes:unsafe_no_auto_barriers
             Layout.TILED Layout.WGMMA
@@ -41,14 +41,15 @@ NAMES: dict[Part, dict[str, str]] = {
         """,
         "jaxlib.mlir.ir": "IndexType.get IntegerType.get_signless Type.parse VectorType.get",
         "jaxlib.mlir.dialects.arith": """
-            CmpIPredicate.eq CmpIPredicate.sge addi andi cmpi extui muli ori remui select
+            CmpIPredicate.eq CmpIPredicate.sge addf addi andi cmpi extui muli ori remui select
         """,
         "jaxlib.mlir.dialects.llvm": """
             AtomicBinOp.add AtomicOrdering.monotonic addrspacecast atomicrmw:syncscope load store
+            inline_asm:has_side_effects
         """,
         "jaxlib.mlir.dialects.memref": "store",
         "jaxlib.mlir.dialects.nvvm": "vote_sync",
-        "jaxlib.mlir.dialects.vector": "bitcast extract",
+        "jaxlib.mlir.dialects.vector": "bitcast broadcast extract",
         "pallas_attn.parts.mosaic.versions": "RefUnion",  # It has one of two homes.
     },
     "interpreter": {

@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from pallas_attn.attention import softmax
 from pallas_attn.attention.call import Operands, Options
 from pallas_attn.cache.layouts import CacheSpec, Side
-from pallas_attn.cache.paged import pool_of, scale_of
+from pallas_attn.cache.pools import pool_of, scale_of
 from pallas_attn.core.integers import cdiv, within
 
 _MAX_BLOCK = 2048
@@ -73,7 +73,8 @@ def attend(
         found = within(slots // spec.page_size, 0, spec.num_pages)
         if operands.selection is not None:
             live &= found
-        k, v = (_read(spec, operands, side, slots, live) for side in ("k", "v"))
+        k = _read(spec, operands, "k", slots, live)
+        v = k[..., : spec.value_dim] if spec.is_latent else _read(spec, operands, "v", slots, live)
         scores = jnp.einsum("bthgd,bshd->bthgs", q, k, precision=lax.Precision.HIGHEST)
         logits = softmax.cap_logits(scores * scale, options.soft_cap, _cap)
         seen = within(keys[:, None], starts[..., None], stops[..., None]) & live[:, None]

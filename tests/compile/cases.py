@@ -11,7 +11,7 @@ import itertools
 import jax
 
 from pallas_attn.core import backends
-from pallas_attn.parts.mosaic.config import HEAD_DIMS
+from pallas_attn.parts.mosaic.config import HEAD_DIMS, HEAD_SIZES, LATENT_SIZES
 from tests.support.call_shapes import (
     config_of,
     decode,
@@ -26,9 +26,12 @@ from tests.support.call_shapes import (
 from tests.support.machine import H100
 from tests.support.problems import BF16, FP8, FP16, FP32
 
+_HEAD_DIMS = [keys if keys == values else (keys, values) for keys, values in HEAD_SIZES]
+_LATENT = {"layout": "latent"}
+
 
 def _decode_grid():
-    for head_dim, cache, q_len in itertools.product(HEAD_DIMS, (BF16, FP8), range(1, 9)):
+    for head_dim, cache, q_len in itertools.product(_HEAD_DIMS, (BF16, FP8), range(1, 9)):
         yield head_dim, decode(48, q_len, (16, 2), head_dim, 16, BF16, cache, **extras(16))
 
 
@@ -39,10 +42,21 @@ def _sparse_grid():
 
 
 def _prefill_grid():
-    choices = itertools.product(HEAD_DIMS, (BF16, FP8), (None, 50.0), (256, 4096))
+    choices = itertools.product(_HEAD_DIMS, (BF16, FP8), (None, 50.0), (256, 4096))
     for head_dim, cache, soft_cap, tokens in choices:
         options = extras(28) | {"soft_cap": soft_cap, "tokens": tokens}
         yield head_dim, paged_prefill((28, 2), head_dim, 16, BF16, cache, **options)
+
+
+def _latent_decode_grid():
+    for sizes, cache, heads in itertools.product(LATENT_SIZES, (BF16, FP8), (16, 128)):
+        yield sizes, decode(48, 1, (heads, 1), sizes, 16, BF16, cache, **_LATENT, **extras(heads))
+
+
+def _latent_prefill_grid():
+    """A latent with no rotary part has the same configs, and needs fewer registers."""
+    for sizes, cache in itertools.product(((320, 256), (576, 512)), (BF16, FP8)):
+        yield sizes, paged_prefill((20, 1), sizes, 16, BF16, cache, **_LATENT, **extras(20))
 
 
 def _kda_grid():
@@ -50,7 +64,14 @@ def _kda_grid():
         yield k_dim, kda(size, 4, (k_dim, 128), "kv", BF16)
 
 
-GRIDS = {"decode": _decode_grid, "sparse": _sparse_grid, "prefill": _prefill_grid, "KDA": _kda_grid}
+GRIDS = {
+    "decode": _decode_grid,
+    "sparse": _sparse_grid,
+    "prefill": _prefill_grid,
+    "latent decode": _latent_decode_grid,
+    "latent prefill": _latent_prefill_grid,
+    "KDA": _kda_grid,
+}
 
 
 def _triton_grid():
@@ -58,6 +79,8 @@ def _triton_grid():
     dtypes = (BF16, BF16), (BF16, FP8), (FP32, FP32)
     for head_dim, pair, q_len in itertools.product(HEAD_DIMS, dtypes, (1, 2, 4, 8, 16)):
         yield (head_dim, pair), decode(48, q_len, (16, 2), head_dim, 16, *pair)
+    for sizes, pair, heads in itertools.product(LATENT_SIZES[::2], dtypes[:2], (16, 128)):
+        yield (sizes, pair), decode(48, 1, (heads, 1), sizes, 16, *pair, **_LATENT)
 
 
 def _one_for_each_config(backend, grid, target):
@@ -82,7 +105,7 @@ def triton_attention(target):
 def _name(family, head_dim, config):
     fields = dict(vars(config))
     if "registers" in fields:
-        fields["registers"] = "/".join(map(str, config.registers.by_role))
+        fields["registers"] = "/".join(map(str, config.registers.by_role.values()))
     return f"{family}, D {head_dim}: " + " ".join(f"{name}={x}" for name, x in fields.items())
 
 
@@ -116,7 +139,14 @@ _OTHER_PATHS = {
     "dense prefill, stacked": _stacked(*prefill(4096, (32, 4), 64)),
     "dense prefill, unaligned": prefill(4099, (32, 8), 128),
     "dense prefill, unaligned, every option": prefill(4099, (14, 2), 256, **extras(14)),
+    "dense prefill, unaligned, 192/128": prefill(4099, (8, 8), (192, 128)),
+    "dense prefill, unaligned, 512": prefill(4099, (8, 2), 512),
+    "sparse, latent": sparse(4, (64, 1), (576, 512), 1, BF16, BF16, **_LATENT, **extras(64)),
+    "sparse, 512": sparse(4, (64, 1), 512, 1, BF16, BF16, **extras(64)),
+    "decode, tabled": decode(300, 1, (32, 8), 128, 16, BF16, BF16),
+    "latent decode, 256 requests": decode(256, 2, (128, 1), (576, 512), 64, FP16, FP16, **_LATENT),
     "merge": merge(3, 8192, 32, 128),
+    "merge, 512": merge(3, 8192, 32, 512),
     "KDA, stacked": _stacked(*kda(1, 1, (128, 128), "vk", FP32)),
 }
 
@@ -140,6 +170,7 @@ TRITON = {
     "paged prefill, FP8, D 128": paged_prefill((32, 8), 128, 16, BF16, FP8),
     "paged prefill, D 96, vectorized": paged_prefill((32, 8), 96, 16, BF16, BF16, "vectorized"),
     "decode, vectorized, large pages": decode(1, 1, (8, 2), 128, 64, BF16, BF16, "vectorized"),
+    "latent chunks": paged_prefill((16, 1), (576, 512), 64, BF16, BF16, **_LATENT),
     "merge": merge(3, 8192, 32, 80),
     "KDA": kda(32, 4, (128, 128), "vk", FP32),
 }

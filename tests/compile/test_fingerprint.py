@@ -25,7 +25,7 @@ def test_a_moved_line_changes_no_hash_and_a_changed_one_does(tmp_path):
         command = [sys.executable, "-m", "tests.compile.fingerprint", "old.json", "--only", "merge"]
         return subprocess.run(command, cwd=tmp_path, env=compiles, capture_output=True, text=True)
 
-    assert "Wrote the hashes of 3 calls" in run().stdout
+    assert "Wrote the hashes of 4 calls" in run().stdout
     mosaic, triton = (tmp_path / f"pallas_attn/parts/{x}/merge.py" for x in ("mosaic", "triton"))
     triton.write_text("# A new line.\n" + triton.read_text())
     mosaic.write_text(mosaic.read_text().replace("jnp.minimum(", "jnp.maximum("))

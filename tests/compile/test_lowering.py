@@ -11,6 +11,7 @@ from tests.decode.cases import CASES
 from tests.decode.sparse_problems import make_sparse
 from tests.kda import cases as kda_cases
 from tests.kda.problems import make_decode
+from tests.latent import cases as latent_cases
 from tests.prefill import cases as prefill_cases
 from tests.prefill.problems import make_prefill
 from tests.support.machine import lower_for_hopper, needs_mosaic
@@ -19,9 +20,13 @@ from tests.support.problems import BF16, FP32, make_problem
 pytestmark = needs_mosaic
 
 
-@pytest.mark.parametrize("name", CASES)
+DECODE = CASES | latent_cases.DECODE
+PREFILL = prefill_cases.CASES | latent_cases.PREFILL
+
+
+@pytest.mark.parametrize("name", DECODE)
 def test_decode_lowers(name):
-    problem, call = CASES[name]
+    problem, call = DECODE[name]
 
     def lowering(step):
         return functools.partial(lower_for_hopper, step)
@@ -29,9 +34,9 @@ def test_decode_lowers(name):
     assert "@mosaic_gpu" in make_problem(**problem).decode(None, variant=lowering, **call)
 
 
-@pytest.mark.parametrize("name", prefill_cases.CASES)
+@pytest.mark.parametrize("name", PREFILL)
 def test_prefill_lowers(name):
-    problem, call = prefill_cases.CASES[name]
+    problem, call = PREFILL[name]
     problem = make_prefill(**problem)
     assert "@mosaic_gpu" in lower_for_hopper(problem.function(None, **call), problem.arguments)
 

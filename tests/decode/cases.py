@@ -29,7 +29,7 @@ CASES = {
     "window_planned": case([700, 30], window=333, q_len=4, page_size=64, call={"plan": {}}),
     "cap_and_scale": case([150, 9], dtype=FP16, call={"soft_cap": 5.0, "scale": 0.3}),
     "cap_far_above_the_logits": case([40], window=3, q_len=2, call={"soft_cap": 1e4}),
-    "tabled_plan": case(
+    "plan_of_34_requests": case(
         [400, *range(33)], page_size=128, call={"plan": {"num_workers": 7}, "sinks": sinks(4)}
     ),
     "max_splits": case([900, 1], page_size=128, call={"plan": {"max_splits": 2}}),
@@ -57,11 +57,11 @@ CASES = {
 BEYOND_MOSAIC = {
     "float32": (case([300, 0, 17], dtype=FP32, heads=(6, 2), q_len=2), "float32"),
     "float32_fp8": (case([90], dtype=FP32, scales="token"), "float32"),
-    "head_dim_80": (case([100, 3], head_dim=80), "head_dim 64, 128 or 256, not 80"),
+    "head_dim_80": (case([100, 3], head_dim=80), "among 64/64, .* not 80/80"),
     "head_dim_96": (case([100], head_dim=96, call={"split_size": 32}), "not 96"),
-    "unequal_head_dims": (case([100], head_dim=128, value_dim=64), "128 and 64"),
+    "unequal_head_dims": (case([100], head_dim=128, value_dim=64), "not 128/64"),
     "pages_of_1": (case([70, 5], page_size=1, window=20), "page_size .* not 1"),
-    "pages_of_8_head_dim_512": (case([90], page_size=8, head_dim=512, dtype=FP16), "not 512"),
+    "pages_of_8_head_dim_512": (case([90], page_size=8, head_dim=512, dtype=FP16), "not 8"),
     "another_dtype": (case([70], q_dtype=FP16), "in q's dtype"),
     "nine_tokens": (case([40, 5], q_len=9), "at most 8 query tokens"),
     "vectorized": (case([100, 7], layout="vectorized", heads=(4, 2), window=42), "vectorized"),
@@ -127,7 +127,7 @@ ODD_KINDS = [
     {"head_dim": 64, "layout": "vectorized", "transposed_v": True, "page_size": 64},
     {"head_dim": 64, "layout": "vectorized", "page_size": 12, "dtype": FP16},
 ]
-GPU_CASES = dict(_drawn_cases())
+GPU_CASES = dict(_drawn_cases()) | {"tabled_plan": case([4000, *range(300)], call={"plan": {}})}
 GPU_BEYOND_MOSAIC = dict(_drawn_beyond_mosaic()) | {
     # Hopper reorders the channels of these, padding included.
     f"tall_fp8_{k}_{v}": case(

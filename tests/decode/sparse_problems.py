@@ -78,6 +78,7 @@ def make_sparse(
 ):
     """`selection` is the indices, or a width to draw them for, with an `invalid` share."""
     rng, lens = np.random.default_rng(seed), np.asarray(lens, np.int32)
+    pools["latent"] = layout == "latent"
     keys, values, table = make_pools(
         rng, 0 * lens, lens, heads[1], head_dim, dtype, poison=poison, **pools
     )

@@ -31,7 +31,8 @@ compiled_backends = pytest.mark.parametrize(
 
 def with_64_rows(config):
     block_kv = min(config.block_kv, 128)
-    return dataclasses.replace(config, block_q=64, block_kv=block_kv, overlap=config.fp8)
+    overlap = {"overlap": config.fp8, "converted_stages": 2}
+    return dataclasses.replace(config, block_q=64, block_kv=block_kv, **overlap)
 
 
 @pytest.fixture(params=[*BACKENDS, *on_gpu(*TALL)])
@@ -76,7 +77,7 @@ def test_missing_page_gives_nan_to_its_request_alone(backend, scales):
 
 
 @compiled_backends
-@pytest.mark.parametrize("size", [3, 40])
+@pytest.mark.parametrize("size", [3, 40, 300])
 def test_wild_lengths_finish_and_spare_their_neighbours(backend, size):
     problem = make_problem([500] * size)
     problem.lens[:2] = INT32_MAX, -7

@@ -52,6 +52,7 @@ def check_schedule(schedule, lens):
         (32, 16, 1, 1000, None),
         (33, 5, 8, 1, None),
         (200, 132, 4, None, None),
+        (300, 132, 4, None, 5),
         (1500, 7, 1, 4096, None),
         (5, 1, 1, None, None),
         (6, 33, 1, None, 1),
@@ -70,6 +71,31 @@ def test_balanced_covers_every_key_and_shares_evenly(size, workers, q_len, windo
         if max_splits:  # Then the last split of a request may take up to two shares.
             fair = 3 * max(fair, -(-max(lens) // (64 * max_splits)))
         assert max(sum(own) + SURCHARGE * (len(own) - 1) for own in tiles) <= fair
+
+
+@pytest.mark.parametrize(
+    ("size", "workers", "max_splits"),
+    [(1, 66, None), (16, 66, None), (16, 66, 3), (48, 66, None), (128, 66, None), (390, 132, None)],
+)
+def test_a_split_cost_leaves_no_key_out_and_no_worker_far_behind(size, workers, max_splits):
+    schedule = StreamK(DecodeBatch(size, 1, None, 64, split_cost=8), workers, max_splits)
+    nearly_equal = np.random.default_rng(0).integers(3900, 4097, size).tolist()
+    for lens in (nearly_equal, [schedule.max_kv_len] * size, *batches(size, seed=size)):
+        by_worker = check_schedule(schedule, lens)
+        tiles = [sum(-(-stop // 64) - start // 64 for *_, start, stop, _ in x) for x in by_worker]
+        fair = (sum(tiles) + (SURCHARGE + 1) * size) / workers + 1
+        assert max_splits or max(tiles) <= fair + 8 + SURCHARGE
+
+
+@pytest.mark.parametrize(
+    ("size", "most_splits", "requests"), [(16, 4, 1), (128, 1, 2), (390, 1, 6)]
+)
+def test_lengths_that_are_about_equal_are_not_cut_across_workers(size, most_splits, requests):
+    lens = np.random.default_rng(0).integers(4000, 4097, size).tolist()
+    schedule = StreamK(DecodeBatch(size, 1, None, 64, split_cost=8), 66)
+    by_worker = check_schedule(schedule, lens)
+    assert max(map(len, by_worker)) == requests
+    assert sum(map(len, by_worker)) == size * most_splits
 
 
 def test_one_long_request_gets_most_workers_in_a_large_batch():

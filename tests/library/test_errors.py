@@ -145,7 +145,7 @@ BAD_CALLS = {
     "num_workers .* got 0": lambda: plan(num_workers=0),
     "max_splits .* got 0": lambda: plan(max_splits=0),
     r"kv_lens must have shape \[B\]": lambda: plan(TABLE),
-    "cache must be a PagedKVCache, got tuple": lambda: decode(cache=(POOL, POOL)),
+    "cache must be a PagedKVCache or a LatentCache, got tuple": lambda: decode(cache=(POOL, POOL)),
     "layout must be one of .* got 'nhd'": lambda: pa.PagedKVCache(POOL, POOL, layout="nhd"),
     r"cache.k must have shape \[page, token, head, channel\]": lambda: decode_from(POOL[0], POOL),
     r"cache.v must have shape \[6, 16, 2, 64\]": lambda: decode_from(POOL, POOL[:5]),

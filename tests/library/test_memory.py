@@ -57,9 +57,11 @@ def traced_calls(times):
     def context_parallel(*args, backend=None):
         return in_one_shard(pa.context_parallel_decode, window=100, backend=backend)(*args)
 
+    latent = pa.LatentCache(spec((pages, PAGE, SIZE), FP32))
     dense = floats(1, tokens // 2, HEADS, SIZE)
     return {
         "append_kv": (pa.append_kv, cache, kv, kv, each),
+        "append_latent": (pa.append_latent, latent, floats(tokens, SIZE), each),
         "context_parallel_decode": (context_parallel, q, cache, table, lens),
         "context_parallel_slots": (
             in_one_shard(pa.context_parallel_slots, page_size=PAGE),

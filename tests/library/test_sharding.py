@@ -154,12 +154,15 @@ def decode_in_shards(problem, backend, shards, **options):
 
 # Pages of 16 in turns of 48 tokens, with every length in the first two turns and then some.
 EVERY_LENGTH = [*range(100), 143, 144, 145, 400]
+LATENT = {"layout": "latent", "heads": (8, 1), "head_dim": 576, "value_dim": 512}
 CONTEXTS = {
     "one token": ({}, {}),
     "tokens, window": ({"q_len": 4, "window": 37}, {"sinks": SINKS}),
     "window under the tokens": ({"q_len": 6, "window": 2}, {}),
     "contiguous": ({"q_len": 3, "window": 150}, {"stripe_pages": 9, "sinks": SINKS}),
     "FP8, stripes": ({"q_len": 2, "scales": "token", "layout": "HND"}, {"stripe_pages": 2}),
+    "latent": ({"q_len": 3, "window": 100, **LATENT}, {"scale": 0.05, "sinks": SINKS}),
+    "FP8 latent": ({"scales": "token", **LATENT}, {"scale": 0.05}),
     "tokens": ({"q_len": 5}, {"sinks": SINKS}),
     "window": ({"window": 20}, {"soft_cap": 5.0, "scale": 0.2}),
     "more tokens than a page": ({"q_len": 20, "window": 50}, {}),
@@ -167,10 +170,10 @@ CONTEXTS = {
 
 
 @pytest.mark.parametrize("backend", ["xla", *on_gpu(*KERNELS)])
-@pytest.mark.parametrize("name", [*list(CONTEXTS)[:5], *on_gpu(*list(CONTEXTS)[5:])])
+@pytest.mark.parametrize("name", [*list(CONTEXTS)[:6], *on_gpu(*list(CONTEXTS)[6:])])
 def test_context_matches_oracle(name, backend):
     shape, options = CONTEXTS[name]
-    problem = make_problem(EVERY_LENGTH, heads=(8, 2), **shape)
+    problem = make_problem(EVERY_LENGTH, **{"heads": (8, 2)} | shape)
     problem.assert_solved(*decode_in_shards(problem, backend, 3, **options), **of_logits(options))
 
 

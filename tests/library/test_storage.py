@@ -37,13 +37,14 @@ def reopened(exported):
 
 def test_these_are_all_the_public_pytrees():
     classes = [x for x in map(vars(pa).get, pa.__all__) if inspect.isclass(x)]
-    assert {x for x in classes if not issubclass(x, Warning)} == {pa.PagedKVCache, pa.DecodePlan}
+    pytrees = {pa.PagedKVCache, pa.LatentCache, pa.DecodePlan}  # tests/latent/ stores the second.
+    assert {x for x in classes if not issubclass(x, Warning)} == pytrees
 
 
 @pytest.mark.parametrize("layout", layouts.LAYOUTS)
 def test_an_exported_step_takes_and_returns_a_cache_and_a_plan(layout):
     """Only a plan for a large batch has tables."""
-    lens, scales = ([30] * 40, "token") if layout == "NHD" else ([30, 5], None)
+    lens, scales = ([30] * 300, "token") if layout == "NHD" else ([30, 5], None)
     problem = make_problem(lens, window=20, layout=layout, scales=scales)
     _, cache, _, plan = args = arguments(problem)
     results, *returned = reopened(jax.export.export(jax.jit(step))(*args)).call(*args)

@@ -56,8 +56,8 @@ CASES = {
 # The Mosaic kernel refuses these, with a reason that holds the given words.
 BEYOND_MOSAIC = {
     "float32": (case("dense", [(300, 310), (2, 5)], dtype=FP32, heads=(6, 2)), "float32"),
-    "head_dim_80": (case("packed", [100, 3], head_dim=80), "head_dim 64, 128 or 256, not 80"),
-    "unequal_head_dims": (case("packed", [50], head_dim=128, value_dim=64), "128 and 64"),
+    "head_dim_80": (case("packed", [100, 3], head_dim=80), "among 64/64, .* not 80/80"),
+    "unequal_head_dims": (case("packed", [50], head_dim=128, value_dim=64), "not 128/64"),
     "pages_of_1": (case("paged", [(30, 70), 5], page_size=1, window=20), "page_size .* not 1"),
     "vectorized": (case("paged", [(40, 100), 7], layout="vectorized"), "vectorized"),
 }

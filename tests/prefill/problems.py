@@ -161,6 +161,7 @@ def make_prefill(
     if kv_starts is not None:
         kv_starts = np.asarray(kv_starts, np.int32)
         first = np.maximum(first, kv_starts)
+    pools["latent"] = layout == "latent"
     paged = make_pools(rng, first, kv_lens, heads[1], head_dim, dtype, poison=poison, **pools)
     q = make_queries(rng, (q_lens.sum(), heads[0], head_dim), dtype, q)
     lengths = (q_lens, kv_lens, kv_starts)

@@ -31,9 +31,8 @@ CALLABLE = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", sorted(set(CALLABLE) - {"PagedKVCache"})
-)  # Its example is `zeros`.
+# The example of a cache is its `zeros`.
+@pytest.mark.parametrize("name", sorted(set(CALLABLE) - {"PagedKVCache", "LatentCache"}))
 def test_docstring_example_runs(name):
     runner = doctest.DocTestRunner()
     for test in doctest.DocTestFinder().find(CALLABLE[name], name, globs={}):

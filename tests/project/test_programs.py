@@ -17,7 +17,7 @@ from scripts import make_venv
 from tests.support.machine import BACKENDS, H100, ON_GPU
 
 
-@pytest.mark.timeout(600)  # On a GPU it compiles 40 programs, beside the other workers.
+@pytest.mark.timeout(600)  # On a GPU it compiles 50 programs, beside the other workers.
 def test_self_check_passes(monkeypatch, capsys):
     """The interpreters have time for one check of attention, and for KDA's."""
     if not ON_GPU:
@@ -25,7 +25,7 @@ def test_self_check_passes(monkeypatch, capsys):
         monkeypatch.setattr(self_check, "_attention_checks", lambda: first)
     assert self_check.main([] if ON_GPU else ["--full"]) == 0
     rows = [line for line in capsys.readouterr().out.splitlines() if line.endswith(" ok")]
-    assert len(rows) == (4 + 12 * len(BACKENDS) if ON_GPU else 3 + 3 * len(BACKENDS))
+    assert len(rows) == (5 + 15 * len(BACKENDS) if ON_GPU else 3 + 3 * len(BACKENDS))
 
 
 @pytest.mark.skipif(ON_GPU, reason="A GPU runs every row")
@@ -33,20 +33,22 @@ def test_self_check_interprets_nothing_unless_asked(monkeypatch, capsys):
     rows = []
     monkeypatch.setattr(self_check, "_report", lambda _, backend, *x, **kw: rows.append(backend))
     self_check.main([])
-    assert rows == ["xla"] * 16
+    assert rows == ["xla"] * 20
     assert "--full" in capsys.readouterr().out
 
 
 def test_self_check_notices_a_wrong_result(monkeypatch, capsys):
     decode = pa.paged_decode
-    monkeypatch.setattr(pa, "paged_decode", lambda *args, **kw: decode(*args, scale=0.2, **kw))
+    monkeypatch.setattr(
+        pa, "paged_decode", lambda *args, **kw: decode(*args, **kw | {"scale": 0.2})
+    )
     sparse = pa.sparse_decode
     monkeypatch.setattr(pa, "sparse_decode", lambda *x, **kw: sparse(*x[:3], x[3].clip(0), **kw))
     kda = pa.kda_prefill
     monkeypatch.setattr(pa, "kda_prefill", lambda *args, **kw: kda(*args, **kw | {"scale": 1.03}))
     monkeypatch.setattr(backends, "unavailable", lambda *_: "it is switched off")
     assert self_check.main([]) == 1
-    assert "7 checks FAILED" in capsys.readouterr().out
+    assert "9 checks FAILED" in capsys.readouterr().out
 
 
 def test_self_check_reaches_every_launch_that_writes_in_place(kernel, monkeypatch):

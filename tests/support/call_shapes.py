@@ -12,10 +12,21 @@ from tests.support.problems import BF16, FP8, FP32
 spec = jax.ShapeDtypeStruct
 
 
+def sizes(head_dim):
+    return head_dim if isinstance(head_dim, tuple) else (head_dim, head_dim)
+
+
 def decode(size, q_len, heads, head_dim, page_size, dtype, cache_dtype, layout="NHD", **options):
-    shape = (4096, page_size, heads[1], head_dim, cache_dtype)
-    kind = {"layout": layout, "per_token_scales": cache_dtype == FP8}
-    cache = jax.eval_shape(lambda: pa.PagedKVCache.zeros(*shape, **kind))
+    """`head_dim` is one size, or those of a key and of a value. The layout may be "latent"."""
+    head_dim, value_dim = sizes(head_dim)
+    kind = {"value_dim": value_dim, "per_token_scales": cache_dtype == FP8}
+    if layout == "latent":
+        zeros = functools.partial(pa.LatentCache.zeros, 4096, page_size, head_dim)
+        options = {"scale": 0.1} | options
+    else:
+        shape = (4096, page_size, heads[1], head_dim)
+        zeros = functools.partial(pa.PagedKVCache.zeros, *shape, layout=layout)
+    cache = jax.eval_shape(lambda: zeros(cache_dtype, **kind))
     q = spec((size, q_len, heads[0], head_dim), dtype)
     args = (q, cache, spec((size, 512), jnp.int32), spec((size,), jnp.int32))
     return functools.partial(pa.paged_decode, **options), args
@@ -24,23 +35,19 @@ def decode(size, q_len, heads, head_dim, page_size, dtype, cache_dtype, layout="
 def paged_prefill(
     heads, head_dim, page_size, dtype, cache_dtype, layout="NHD", tokens=4096, **options
 ):
-    _, (_, cache, table, lens) = decode(
-        64, 1, heads, head_dim, page_size, dtype, cache_dtype, layout
+    call, (q, *rest) = decode(
+        64, 1, heads, head_dim, page_size, dtype, cache_dtype, layout, **options
     )
-    args = (spec((tokens, heads[0], head_dim), dtype), cache, table, lens, spec((65,), jnp.int32))
-    return functools.partial(pa.paged_prefill, **options), args
+    args = (spec((tokens, *q.shape[2:]), dtype), *rest, spec((65,), jnp.int32))
+    return functools.partial(pa.paged_prefill, **call.keywords), args
 
 
 def sparse(rows, heads, head_dim, page_size, dtype, cache_dtype, *, window=None, **options):
-    _, (_, cache, table, ids) = decode(rows, 1, heads, head_dim, page_size, dtype, cache_dtype)
-    args = (
-        spec((rows, heads[0], head_dim), dtype),
-        cache,
-        table,
-        spec((rows, 2051), jnp.int32),
-        ids,
+    call, (q, cache, table, ids) = decode(
+        rows, 1, heads, head_dim, page_size, dtype, cache_dtype, **options
     )
-    return functools.partial(pa.sparse_decode, **options), args
+    args = (spec((rows, *q.shape[2:]), dtype), cache, table, spec((rows, 2051), jnp.int32), ids)
+    return functools.partial(pa.sparse_decode, **call.keywords), args
 
 
 def merge(*shape):
@@ -48,8 +55,10 @@ def merge(*shape):
 
 
 def prefill(tokens, heads, head_dim, **options):
+    head_dim, value_dim = sizes(head_dim)
     q, k = (spec((2, tokens, count, head_dim), BF16) for count in heads)
-    return functools.partial(pa.prefill, **options), (q, k, k)
+    v = spec((*k.shape[:-1], value_dim), BF16)
+    return functools.partial(pa.prefill, **options), (q, k, v)
 
 
 def kda(size, tokens, dims, layout, state_dtype, *, per_head=False, **options):

@@ -94,6 +94,7 @@ def make_problem(
     """Builds a problem with random data, or with the given `q`. `pools` go to `make_pools`."""
     rng, lens = np.random.default_rng(seed), np.asarray(lens, np.int32)
     first = first_keys(lens, q_len, window)
+    pools["latent"] = layout == "latent"
     keys, values, table = make_pools(rng, first, lens, heads[1], head_dim, dtype, **pools)
     q = make_queries(rng, (len(lens), q_len, heads[0], head_dim), q_dtype or dtype, q)
     return Problem(q, keys, values, table, lens, window, layout, transposed_v)
@@ -110,6 +111,9 @@ def of_logits(options):
 
 
 def make_cache(keys, values, layout="NHD", transposed_v=False):
+    if layout == "latent":
+        cache = reference.to_latent(keys, values)
+        return jax.tree.map(jnp.asarray, pa.LatentCache(*cache))
     pools = reference.to_layout(keys.stored, values.stored, layout, transposed_v=transposed_v)
     return jax.tree.map(jnp.asarray, pa.PagedKVCache(*pools, keys.scale, values.scale, layout))
 
@@ -137,11 +141,13 @@ def make_pools(
     spare_columns=2,
     k=None,
     v=None,
+    latent=False,
 ):
     """Returns keys, values and a page table in which only `[first, lens)` is alive.
 
     `scales` makes the cache FP8, and names the kind of K's and V's scale: "none", "tensor",
-    "head" or "token". `k` and `v` map (rng, positions, shape) to real values.
+    "head" or "token". `k` and `v` map (rng, positions, shape) to real values. With `latent`,
+    the values are the first channels of the keys, and so `v` fills those too if no `k` is given.
     """
     live = [np.arange(start, stop) for start, stop in zip(first, lens, strict=True)]
     columns = [np.unique(positions // page_size) for positions in live]
@@ -168,6 +174,9 @@ def make_pools(
             scale[pages, :, positions % page_size] = per_token
         return Pool(stored, scale)
 
+    if latent:
+        keys = pool(k or v, head_dim, scales, 0.25)
+        return keys, reference.latent_values(keys, value_dim or head_dim), table
     k_kind, v_kind = (scales, scales) if not isinstance(scales, tuple) else scales
     keys, values = pool(k, head_dim, k_kind, 0.25), pool(v, value_dim or head_dim, v_kind, 0.5)
     return keys, values, table

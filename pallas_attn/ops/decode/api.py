@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from pallas_attn.attention import call
 from pallas_attn.cache.layouts import CacheSpec
-from pallas_attn.cache.paged import PagedKVCache, describe
+from pallas_attn.cache.pools import Cache, describe
 from pallas_attn.core import backends, boundary, checks
 from pallas_attn.core.backends import Backend
 from pallas_attn.ops.decode import mosaic_config, splitting, triton_config, xla
@@ -29,7 +29,7 @@ class _DecodeKeywords(call.Keywords, total=False):
 @overload
 def paged_decode(
     q: ArrayLike,
-    cache: PagedKVCache,
+    cache: Cache,
     page_table: ArrayLike,
     kv_lens_or_plan: ArrayLike | DecodePlan,
     *,
@@ -41,7 +41,7 @@ def paged_decode(
 @overload
 def paged_decode(
     q: ArrayLike,
-    cache: PagedKVCache,
+    cache: Cache,
     page_table: ArrayLike,
     kv_lens_or_plan: ArrayLike | DecodePlan,
     *,
@@ -52,7 +52,7 @@ def paged_decode(
 
 def paged_decode(
     q: ArrayLike,
-    cache: PagedKVCache,
+    cache: Cache,
     page_table: ArrayLike,
     kv_lens_or_plan: ArrayLike | DecodePlan,
     *,
@@ -76,7 +76,8 @@ def paged_decode(
     Args:
       q: `[B, Hq, D]`, or `[B, T, Hq, D]` for T causal tokens per request. Query head h reads
         KV head `h // (Hq // Hkv)`.
-      cache: The cache, with the new tokens already appended.
+      cache: The cache, with the new tokens already appended. With a `LatentCache`, D is its
+        width and the output has its `value_dim` channels.
       page_table: `[B, max_pages]`. Row b lists request b's pages in order.
       kv_lens_or_plan: `[B]` lengths that count the new tokens, or a plan made from them.
       window: Each query sees at most this many keys, its own included.
@@ -84,7 +85,8 @@ def paged_decode(
       split_size: Cuts every request at the multiples of this many tokens, so that its result
         has the same bits in any batch.
       max_kv_len: A static hint of the longest length. It affects speed only.
-      scale: Multiplies the scores; `D ** -0.5` by default. A number or a scalar array.
+      scale: Multiplies the scores; `D ** -0.5` by default. A number or a scalar array. A
+        `LatentCache` has no default.
       soft_cap: Replaces each logit x by `soft_cap * tanh(x / soft_cap)`.
       sinks: `[Hq]` logits that join each row's denominator once, with no value.
       return_lse: Whether to return the log-sum-exp too.
@@ -169,9 +171,6 @@ def check_queries(
     spec: CacheSpec, q: ArrayLike, page_table: ArrayLike
 ) -> tuple[jax.Array, tuple[int, ...], jax.Array]:
     """Returns q as `[B, T, Hq, D]`, the leading shape that it came in, and its page table."""
-    q = checks.floats("q", q)
-    forms = ("B", "Hq", spec.head_dim), ("B", "T", "Hq", spec.head_dim)
-    checks.shape("q", q, *forms, why="the last axis is the cache's head size")
-    call.check_groups("The number of heads in q", q.shape[-2], spec)
+    q = call.check_q(q, spec, ("B",), ("B", "T"))
     table = call.check_table(page_table, len(q), why="one row for each request in q")
     return q if q.ndim == 4 else q.reshape(len(q), 1, *q.shape[1:]), q.shape[:-1], table

@@ -7,13 +7,16 @@ from pallas_attn.cache.layouts import CacheSpec
 from pallas_attn.core import checks
 from pallas_attn.core.integers import ceil_div
 from pallas_attn.ops.decode import splitting
-from pallas_attn.parts.mosaic.config import WGMMA_M, Registers, unsupported_attention
+from pallas_attn.parts.mosaic.config import WGMMA_M, WIDE_VALUES, Registers, unsupported_attention
 
 READS_PLAN_TABLES = True
 PERSISTENT = True  # One wave of CTAs serves any batch.
 
-# Two warpgroups can each have the most registers. With a converter, the others must give some up.
-REGISTERS_WITH_CONVERTER = Registers(consumer=256, producer=80, converter=168)
+# Two warpgroups can each have the most registers. With more, the others must give some up.
+_PLAIN = Registers(consumer=256, producer=256)
+_WITH_CONVERTER = Registers(consumer=256, producer=80, converter=168)
+_WIDE = Registers(consumer=240, follower=184, producer=80)
+_WIDE_WITH_CONVERTER = Registers(consumer=232, follower=160, producer=56, converter=64)
 
 _MAX_Q_LEN = 8
 
@@ -35,7 +38,11 @@ class MosaicDecodeConfig:
       block_kv: The keys in a tile.
       fp8: Whether the cache is FP8, so that tiles are converted on their way.
       overlap: Whether the consumer overlaps its softmax with its own matmul.
-      num_stages: The tiles of K, and of V, in flight. Three or four are up to 17% slower.
+      wide: Whether a follower takes half of the consumer's output.
+      num_stages: The tiles in flight. Three or four are up to 17% slower.
+      converted_stages: The tiles of an FP8 cache that shared memory holds in float16.
+      prefetch: Whether one more tile is called into L2.
+      split_cost: See `DecodeBatch`.
       ctas_per_sm: The CTAs that an SM runs at once.
     """
 
@@ -43,22 +50,33 @@ class MosaicDecodeConfig:
     block_kv: int
     fp8: bool
     overlap: bool = False
+    wide: bool = False
     num_stages: int = 2
+    converted_stages: int = 1
+    prefetch: bool = False
+    split_cost: int = 0
     ctas_per_sm: int = 1
 
     def __post_init__(self) -> None:
         if self.block_q % 8 or not 0 < self.block_q <= WGMMA_M:
             raise ValueError(f"block_q must be a multiple of 8 up to 64, got {self.block_q}.")
-        if self.block_kv not in (64, 128, 256):
-            raise ValueError(f"block_kv must be 64, 128 or 256, got {self.block_kv}.")
-        # The overlapped loop leaves it to whoever converts a tile to clear its dead values.
+        if self.block_kv not in (32, 64, 128, 256):
+            raise ValueError(f"block_kv must be 32, 64, 128 or 256, got {self.block_kv}.")
         if self.overlap and (self.swap_ab or not self.fp8):
             raise ValueError("overlap needs block_q=64 and an FP8 cache. Set it to False.")
+        if self.overlap and self.converted_stages < 2:
+            raise ValueError("overlap holds two tiles of V, so converted_stages must be 2.")
 
     @property
     def swap_ab(self) -> bool:
         """Whether the queries swap places with the keys in each matmul."""
         return self.block_q < WGMMA_M
+
+    def registers(self, *, converts: bool) -> Registers:
+        """Returns each warpgroup's share, in a CTA with or without a converter."""
+        if self.wide:
+            return _WIDE_WITH_CONVERTER if converts else _WIDE
+        return _WITH_CONVERTER if converts else _PLAIN
 
 
 def unsupported(options: Options, operands: Operands) -> str | None:
@@ -71,24 +89,61 @@ def unsupported(options: Options, operands: Operands) -> str | None:
 
 def choose(options: Options, operands: Operands) -> MosaicDecodeConfig:
     """Returns the config of a call."""
-    config = choose_paged(options.spec, splitting.group_rows(options, operands))
+    spec = options.spec
+    rows = splitting.group_rows(options, operands)
     if operands.selection is None:
-        return config
-    return dataclasses.replace(config, block_kv=splitting.SHORT_TILE)  # Registers must hold it.
+        return choose_paged(spec, rows)
+    if spec.value_dim == WIDE_VALUES:  # A wide CTA leaves its producer no registers to gather in.
+        rows = min(rows, _most_swapped_rows(spec))
+    config = choose_paged(spec, rows)
+    return dataclasses.replace(
+        config,
+        block_kv=splitting.SHORT_TILE,  # Registers must hold it.
+        num_stages=max(config.num_stages, config.converted_stages),  # It converts as it gathers.
+    )
 
 
 def choose_paged(spec: CacheSpec, rows: int) -> MosaicDecodeConfig:
     """Returns the config for so many query rows to a KV head. The planner asks for any cache."""
+    if spec.value_dim == WIDE_VALUES:
+        return _for_wide_values(spec, rows)
     fp8 = spec.dtype == checks.FP8
     keys = max(_TILE_BYTES // (spec.head_dim * spec.dtype.itemsize), splitting.SHORT_TILE)
     keys = min(2 ** (keys.bit_length() - 1), 256)
     if rows <= _MOST_SWAPPED_ROWS:
         return MosaicDecodeConfig(block_q=8 * ceil_div(rows, 8), block_kv=keys, fp8=fp8)
+    # Only FP8 arrives faster than 64 rows take it. On 200 x 200000 keys, overlap gains 4%, and the
+    # fused exponent that comes with it 5%.
+    overlap = fp8 and spec.head_dim <= 128 and not spec.is_latent
     return MosaicDecodeConfig(
         block_q=WGMMA_M,
         block_kv=min(keys, 128),  # S and P must fit in registers beside O.
         fp8=fp8,
-        # Only FP8 arrives faster than 64 rows take it. On 200 x 200000 keys, overlap gains 4%, and
-        # the fused exponent that comes with it 5%.
-        overlap=fp8 and spec.head_dim <= 128,
+        overlap=overlap,
+        converted_stages=2 if overlap else 1,
     )
+
+
+def _most_swapped_rows(spec: CacheSpec) -> int:
+    """With wide values. FP8 tiles of K and V, and their float16 copies, leave room for few."""
+    return 8 if spec.dtype == checks.FP8 and not spec.is_latent else _MOST_SWAPPED_ROWS
+
+
+def _for_wide_values(spec: CacheSpec, rows: int) -> MosaicDecodeConfig:
+    """Shared memory holds two 16-bit tiles of a latent, or one each of K and V."""
+    fp8 = spec.dtype == checks.FP8
+    stages = 2 if spec.is_latent else 1
+    if rows <= _most_swapped_rows(spec):
+        block_q = 8 * ceil_div(rows, 8)
+        config = MosaicDecodeConfig(block_q=block_q, block_kv=64, fp8=fp8, split_cost=2)
+        if not fp8:
+            return dataclasses.replace(config, num_stages=stages)
+        # With L2 as its second stage, this gains 11% on two FP8 tiles and one converted one.
+        return dataclasses.replace(config, num_stages=1, converted_stages=stages, prefetch=True)
+
+    config = MosaicDecodeConfig(block_q=WGMMA_M, block_kv=64, fp8=fp8, wide=True, split_cost=8)
+    if fp8:
+        return config if spec.is_latent else dataclasses.replace(config, block_kv=32)
+    # Two blocks of rows take a tile as fast as memory gives it, and gain 6% by a prefetch.
+    # One block loses 6%, and four lose 1%.
+    return dataclasses.replace(config, num_stages=stages, prefetch=WGMMA_M < rows <= 2 * WGMMA_M)

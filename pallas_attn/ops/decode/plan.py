@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from pallas_attn.attention.call import check_groups
 from pallas_attn.cache.layouts import CacheSpec
-from pallas_attn.cache.paged import PagedKVCache, describe
+from pallas_attn.cache.pools import Cache, describe
 from pallas_attn.core import backends, boundary, checks
 from pallas_attn.ops.decode import mosaic_config, splitting
 from pallas_attn.ops.decode.schedule import DecodeBatch, StreamK, Tables
@@ -58,7 +58,7 @@ jax.export.register_namedtuple_serialization(Tables, serialized_name="pallas_att
 
 def plan_decode(
     kv_lens: ArrayLike,
-    cache: PagedKVCache,
+    cache: Cache,
     *,
     num_q_heads: int,
     q_len: int = 1,
@@ -96,8 +96,9 @@ def plan_decode(
         raise ValueError(f"num_workers must be at most {2**15}, got {num_workers}.")
     rows = q_len * num_q_heads // spec.num_kv_heads
     config = mosaic_config.choose_paged(spec, rows)  # Only this kernel reads the tables.
+    block_kv = max(config.block_kv, splitting.SHORT_TILE)  # Any config can take such tiles.
     schedule = StreamK(
-        DecodeBatch(len(lens), q_len, window, config.block_kv),
+        DecodeBatch(len(lens), q_len, window, block_kv, config.split_cost),
         workers or splitting.workers_per_wave(config, spec, rows, backends.current_target()),
         checks.optional_count("max_splits", max_splits),
     )

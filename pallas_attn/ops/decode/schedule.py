@@ -8,7 +8,6 @@ and a merge job adds those up.
 """
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, TypeVar
@@ -20,7 +19,7 @@ from jax import lax
 from pallas_attn.attention import masks
 from pallas_attn.attention.splits import MergeJob
 from pallas_attn.core.checks import INT32_MAX
-from pallas_attn.core.integers import MAX_TOKENS, cdiv, within
+from pallas_attn.core.integers import MAX_TOKENS, cdiv, ceil_div, within
 
 Carry = TypeVar("Carry")
 
@@ -28,9 +27,17 @@ Carry = TypeVar("Carry")
 SURCHARGE = 2
 
 # Up to this many requests, a kernel adds up the lengths in less time than the planner's launches.
-MAX_UNTABLED_BATCH = 32
+MAX_UNTABLED_BATCH = 256
 
 _MOST_PAIRS = 2**20
+
+
+# Reads a whole vector. Returns indices, which may run past its end, and its entries at them.
+ReadAll = Callable[[Any], tuple[jax.Array, jax.Array]]
+
+
+def _read_array(array: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return jnp.arange(len(array)), array
 
 
 class DecodeSplit(NamedTuple):
@@ -49,17 +56,23 @@ class Tables(NamedTuple):
     kv_lens: Any  # [B], or None if a `SplitKV` schedule's requests all have its `max_kv_len`.
     starts: Any = None  # [B + 1]: where each request starts on the line, and where it ends.
     first_requests: Any = None  # [workers]: the request in which each worker's share starts.
-    longest: Any = None  # []: the tiles of the longest request, if `max_splits` needs them.
+    longest: Any = None  # []: the tiles of the longest request, if the schedule needs them.
 
 
 @dataclasses.dataclass(frozen=True)
 class DecodeBatch:
-    """What is static about the work, apart from how it is cut."""
+    """What is static about the work, apart from how it is cut.
+
+    Attributes:
+      split_cost: The tiles that a worker gets through in the time that partial results and their
+        merge take. It is 0 where they are too small to count.
+    """
 
     size: int
     q_len: int
     window: int | None
     block_kv: int
+    split_cost: int = 0
 
     def first_key(self, kv_len: jax.Array) -> jax.Array:
         """Returns the first key that a request reads."""
@@ -79,6 +92,15 @@ class DecodeBatch:
         return DecodeSplit(request, kv_len, start, stop, partial)
 
 
+class _Line(NamedTuple):
+    """Where a batch's requests lie on the line, and which part of it each worker takes."""
+
+    share: jax.Array
+    start_of: Callable[[jax.Array], jax.Array]  # A request.
+    first_request_of: Callable[[jax.Array], jax.Array]  # A worker.
+    room_for: Callable[[jax.Array], jax.Array] = lambda tiles: tiles + SURCHARGE
+
+
 @dataclasses.dataclass(frozen=True)
 class StreamK:
     """Lays all requests' tiles in one line, and gives each worker an equal, contiguous share.
@@ -96,7 +118,8 @@ class StreamK:
     @property
     def max_kv_len(self) -> int:
         """Lengths are clamped to this, so that no position on the line overflows int32."""
-        tiles = (INT32_MAX - 2 * self.num_workers) // self.batch.size - SURCHARGE
+        spare = (2 + 2 * self.batch.split_cost) * self.num_workers
+        tiles = (INT32_MAX - spare) // self.batch.size - SURCHARGE
         return min(tiles * self.batch.block_kv, MAX_TOKENS)
 
     @property
@@ -135,29 +158,75 @@ class StreamK:
         # Comparing all pairs is one launch, but a CPU stores them.
         method = "compare_all" if len(cuts) * len(starts) <= _MOST_PAIRS else "scan"
         first_requests = jnp.searchsorted(starts[1:-1], cuts, side="right", method=method)
-        return Tables(kv_lens, starts, first_requests, tiles.max() if self.max_splits else None)
+        longest = tiles.max() if self.max_splits or self.batch.split_cost else None
+        return Tables(kv_lens, starts, first_requests, longest)
 
-    def _line(self, tables: Tables) -> tuple[jax.Array, Callable[..., Any], Callable[..., Any]]:
-        """Returns the share, a request's start on the line, and a worker's first request."""
-        if tables.starts is not None:
-            share = self._share(tables.starts[self.batch.size], lambda: tables.longest[()])
-            return share, tables.starts.__getitem__, tables.first_requests.__getitem__
-        tiles = [self._tiles(tables.kv_lens[i])[1] for i in range(self.batch.size)]
-        zero = jnp.int32(0)
-        ends = [tiles[0] + SURCHARGE]
-        for count in tiles[1:]:
-            ends.append(ends[-1] + count + SURCHARGE)
-        share = self._share(ends.pop(), lambda: functools.reduce(jnp.maximum, tiles))
+    def _line(self, tables: Tables, read_all: ReadAll) -> _Line:
+        longest: Any
+        if tables.starts is None:
+            line, longest = self._add_up(tables.kv_lens, read_all)
+        else:
+            longest = None if tables.longest is None else tables.longest[()]
+            share = self._share(tables.starts[self.batch.size], lambda: longest)
+            line = _Line(share, tables.starts.__getitem__, tables.first_requests.__getitem__)
+        return self._even_if_cheaper(line, longest) if self.batch.split_cost else line
 
-        def start_of(request: jax.Array) -> jax.Array:
-            return sum(
-                (lax.select(request == i + 1, end, zero) for i, end in enumerate(ends)), zero
-            )
+    def _add_up(self, kv_lens: Any, read_all: ReadAll) -> tuple[_Line, Any]:
+        """Returns the line of a batch that has no tables, and the tiles of its longest request."""
+        size = self.batch.size
+        if size == 1:
+            tiles = self._tiles(kv_lens[0])[1]
+            share = self._share(tiles + SURCHARGE, lambda: tiles)
+            return _Line(share, jnp.zeros_like, jnp.zeros_like), tiles
+
+        index, lens = read_all(kv_lens)
+        costs = self._tiles(lens)[1] + SURCHARGE
+
+        def start_of(request: jax.Array | int) -> jax.Array:
+            return jnp.where(index < request, costs, 0).sum()
+
+        longest = costs.max() - SURCHARGE
+        share = self._share(start_of(size), lambda: longest)
 
         def first_request_of(worker: jax.Array) -> jax.Array:
-            return sum(((end <= worker * share).astype(jnp.int32) for end in ends), zero)
+            request = jnp.int32(0)
+            for bit in reversed(range((size - 1).bit_length())):
+                probe = jnp.minimum(request + 2**bit, size - 1)
+                request = jnp.where(start_of(probe) <= worker * share, probe, request)
+            return request
 
-        return share, start_of, first_request_of
+        return _Line(share, start_of, first_request_of), longest
+
+    def _even_if_cheaper(self, line: _Line, longest: jax.Array) -> _Line:
+        """Gives every request the room of the `longest`, if that costs less than it saves.
+
+        Then each worker has whole requests, or one split. That suits lengths that are about equal.
+        """
+        size = self.batch.size
+        splits = min(self.num_workers // size, self.split_bound)
+        if splits > 1:  # The merge remains, so only a worker's second split is saved.
+            share = cdiv(longest, splits)
+            room = share * splits
+            saved = self.batch.split_cost // 4
+        else:
+            room = longest + SURCHARGE
+            share = ceil_div(size, self.num_workers) * room
+            saved = self.batch.split_cost + SURCHARGE
+        is_even = (share <= line.share + saved) & (size > 1)
+
+        def first_request_of(worker: jax.Array) -> jax.Array:
+            return lax.cond(
+                is_even,
+                lambda: jnp.minimum(lax.div(worker * share, room), size - 1),
+                lambda: line.first_request_of(worker),
+            )
+
+        return _Line(
+            jnp.where(is_even, share, line.share),
+            lambda request: jnp.where(is_even, request * room, line.start_of(request)),
+            first_request_of,
+            lambda tiles: jnp.where(is_even, room, line.room_for(tiles)),
+        )
 
     def _workers(
         self, start: jax.Array, tiles: jax.Array, share: jax.Array
@@ -173,9 +242,10 @@ class StreamK:
         worker: jax.Array,
         run: Callable[[DecodeSplit, Carry], Carry],
         carry: Carry,
+        read_all: ReadAll = _read_array,
     ) -> Carry:
         """Folds `run` over a worker's splits."""
-        share, start_of, first_request_of = self._line(tables)
+        share, start_of, first_request_of, room_for = self._line(tables, read_all)
         cut = worker * share
         block_kv = self.batch.block_kv
 
@@ -196,14 +266,16 @@ class StreamK:
                 partial=jnp.where(first == last, -1, first + worker),
             )
             carry = lax.cond(worker <= last, lambda: run(split, carry), lambda: carry)
-            return request + 1, start + tiles + SURCHARGE, carry
+            return request + 1, start + room_for(tiles), carry
 
         request = first_request_of(worker)
         return lax.while_loop(more, visit, (request, start_of(request), carry))[-1]
 
-    def merge_job(self, tables: Tables, job: jax.Array) -> MergeJob:
+    def merge_job(
+        self, tables: Tables, job: jax.Array, read_all: ReadAll = _read_array
+    ) -> MergeJob:
         """Returns merge job number `job`."""
-        share, start_of, first_request_of = self._line(tables)
+        share, start_of, first_request_of, _ = self._line(tables, read_all)
         request = first_request_of(job + 1)
         tiles = self._tiles(tables.kv_lens[request])[1]
         first, last = self._workers(start_of(request), tiles, share)
@@ -280,6 +352,7 @@ class SplitKV:
         worker: jax.Array,
         run: Callable[[DecodeSplit, Carry], Carry],
         carry: Carry,
+        read_all: ReadAll = _read_array,
     ) -> Carry:
         """Folds `run` over a worker's splits."""
 
@@ -298,7 +371,9 @@ class SplitKV:
         turns = self.batch.size * self.stride
         return lax.while_loop(lambda state: state[0] < turns, visit, (worker, carry))[-1]
 
-    def merge_job(self, tables: Tables, job: jax.Array) -> MergeJob:
+    def merge_job(
+        self, tables: Tables, job: jax.Array, read_all: ReadAll = _read_array
+    ) -> MergeJob:
         """Returns merge job number `job`."""
         return MergeJob(job, job * self.split_bound, self._cuts(self._length(tables, job))[-1])
 

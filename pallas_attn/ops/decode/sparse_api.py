@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from pallas_attn.attention import call
-from pallas_attn.cache.paged import PagedKVCache, describe
+from pallas_attn.cache.pools import Cache, describe
 from pallas_attn.core import backends, boundary, checks
 from pallas_attn.core.backends import Backend
 from pallas_attn.ops.decode import mosaic_config, sparse_xla, splitting, triton_config
@@ -33,7 +33,7 @@ class _SparseKeywords(TypedDict, total=False):
 @overload
 def sparse_decode(
     q: ArrayLike,
-    cache: PagedKVCache,
+    cache: Cache,
     page_table: ArrayLike,
     indices: ArrayLike,
     request_ids: ArrayLike | None = None,
@@ -46,7 +46,7 @@ def sparse_decode(
 @overload
 def sparse_decode(
     q: ArrayLike,
-    cache: PagedKVCache,
+    cache: Cache,
     page_table: ArrayLike,
     indices: ArrayLike,
     request_ids: ArrayLike | None = None,
@@ -58,7 +58,7 @@ def sparse_decode(
 
 def sparse_decode(
     q: ArrayLike,
-    cache: PagedKVCache,
+    cache: Cache,
     page_table: ArrayLike,
     indices: ArrayLike,
     request_ids: ArrayLike | None = None,
@@ -98,9 +98,7 @@ def sparse_decode(
     12.0
     """
     spec = describe(cache)
-    q = checks.floats("q", q)
-    checks.shape("q", q, ("R", "Hq", spec.head_dim), why="the last axis is the cache's head size")
-    call.check_groups("The number of heads in q", q.shape[1], spec)
+    q = call.check_q(q, spec, ("R",))
     table, selection = _check_selection(len(q), page_table, indices, request_ids)
     options, operands = call.check_call(
         spec,
@@ -162,7 +160,8 @@ def _fastest_first(
     if not backends.triton_launches_from_host(options.target):
         return _TRITON_FIRST
     spec = options.spec
-    key_bytes = spec.num_kv_heads * (spec.head_dim + spec.value_dim) * spec.dtype.itemsize
+    channels = spec.head_dim + (0 if spec.is_latent else spec.value_dim)
+    key_bytes = spec.num_kv_heads * channels * spec.dtype.itemsize
     is_large = operands.selection.indices.size * key_bytes >= _WORTH_A_HOST_LAUNCH
     # With `split_size` a row's bits, and so its kernel, must not depend on the batch.
     return _TRITON_FIRST if is_large and split_size is None else _MOSAIC_FIRST

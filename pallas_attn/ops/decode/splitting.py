@@ -32,6 +32,10 @@ class CtaShape(Protocol):
     def ctas_per_sm(self) -> int:
         """The CTAs that an SM runs at once."""
 
+    @property
+    def split_cost(self) -> int:
+        """See `DecodeBatch`."""
+
 
 def group_rows(options: Options, operands: Operands) -> int:
     """Returns the query rows of one request that share a KV head."""
@@ -65,7 +69,7 @@ def workers_per_wave(config: CtaShape, spec: CacheSpec, rows: int, target: Targe
 def describe(config: CtaShape, options: Options, operands: Operands) -> tuple[DecodeBatch, int]:
     """Returns a call's batch in the config's tiles, and the workers that run at once."""
     size, q_len, _, _ = operands.q.shape
-    batch = DecodeBatch(size, q_len, options.window, config.block_kv)
+    batch = DecodeBatch(size, q_len, options.window, config.block_kv, config.split_cost)
     rows = group_rows(options, operands)
     return batch, workers_per_wave(config, options.spec, rows, options.target)
 

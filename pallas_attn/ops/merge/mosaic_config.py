@@ -6,7 +6,7 @@ import math
 import jax
 
 from pallas_attn.core.backends import Target
-from pallas_attn.parts.mosaic.config import HEAD_DIMS, merge_rows
+from pallas_attn.parts.mosaic.config import HEAD_DIMS, WIDE_VALUES, merge_rows
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -19,10 +19,12 @@ class MosaicMergeConfig:
 def unsupported(outs: jax.Array) -> str | None:
     """Says why the kernel cannot take a call, or returns None."""
     size = outs.shape[-1]
-    return None if size in HEAD_DIMS else f"it needs D of 64, 128 or 256, not {size}"
+    known = size in (*HEAD_DIMS, WIDE_VALUES)
+    return None if known else f"it needs D of 64, 128, 256 or 512, not {size}"
 
 
 def choose(outs: jax.Array, target: Target) -> MosaicMergeConfig:
     """Returns the config of a call."""
     num_rows = math.prod(outs.shape[1:-1])
-    return MosaicMergeConfig(rows=merge_rows(num_rows, num_rows, target))
+    rows = merge_rows(num_rows, num_rows, target)
+    return MosaicMergeConfig(rows=min(rows, 4) if outs.shape[-1] == WIDE_VALUES else rows)

@@ -8,7 +8,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from pallas_attn.attention import call
-from pallas_attn.cache.paged import PagedKVCache, describe
+from pallas_attn.cache.pools import Cache, describe
 from pallas_attn.cache.slots import check_packed
 from pallas_attn.core import backends, boundary, checks
 from pallas_attn.core.backends import Backend
@@ -140,7 +140,7 @@ def prefill(
 @overload
 def paged_prefill(
     q: ArrayLike,
-    cache: PagedKVCache,
+    cache: Cache,
     page_table: ArrayLike,
     kv_lens: ArrayLike,
     cu_q_lens: ArrayLike,
@@ -153,7 +153,7 @@ def paged_prefill(
 @overload
 def paged_prefill(
     q: ArrayLike,
-    cache: PagedKVCache,
+    cache: Cache,
     page_table: ArrayLike,
     kv_lens: ArrayLike,
     cu_q_lens: ArrayLike,
@@ -165,7 +165,7 @@ def paged_prefill(
 
 def paged_prefill(
     q: ArrayLike,
-    cache: PagedKVCache,
+    cache: Cache,
     page_table: ArrayLike,
     kv_lens: ArrayLike,
     cu_q_lens: ArrayLike,
@@ -189,7 +189,7 @@ def paged_prefill(
 
     Args:
       q: `[N, Hq, D]`: the requests' new tokens, one request after another.
-      cache: The cache, with the new tokens already appended.
+      cache: The cache, with the new tokens already appended. A `LatentCache` needs `scale`.
       page_table: `[B, max_pages]`. Row b lists request b's pages in order.
       kv_lens: `[B]` lengths that count the new tokens.
       cu_q_lens: `[B + 1]` offsets. Request b has `q[cu_q_lens[b]:cu_q_lens[b + 1]]`.
@@ -208,9 +208,7 @@ def paged_prefill(
     [0.0, 0.5, 20.0]
     """
     spec = describe(cache)
-    q = checks.floats("q", q)
-    checks.shape("q", q, ("N", "Hq", spec.head_dim), why="the last axis is the cache's head size")
-    call.check_groups("The number of heads in q", q.shape[1], spec)
+    q = call.check_q(q, spec, ("N",))
     lens, offsets = check_packed(kv_lens, cu_q_lens)
     table = call.check_table(page_table, len(lens), why="one row for each entry of kv_lens")
     options, operands = call.check_call(

@@ -10,10 +10,11 @@ Timeline: one to three consumers, of 64 query rows each, share every tile of key
     consumer 1   load Q       S0  softmax  P0 V0   S1  softmax  P1 V1  ...  store
 
 They meet at rings, whose writer signals `filled` and awaits `freed`: those of the tiles, and one
-for the splits. `parts.mosaic.loops` shows how a consumer also overlaps its own steps.
+for the splits. `parts.mosaic.loops` shows how a consumer also overlaps its own steps. Values of
+512 channels take one consumer and its follower: see `parts.mosaic.wide`.
 
 Shared memory, of 227 KiB: 128 KiB of K and V tiles, or 96 to 192 with a cap or FP8, and 8 KiB of Q
-for each consumer and 64 channels.
+for each consumer and 64 channels. Keys of 192 take 160, and a latent 120 to 140.
 
 Registers, of 512: 160 to 256 for each consumer and 32 to 80 for the producer. See `mosaic_config`.
 """
@@ -38,13 +39,16 @@ from pallas_attn.ops.prefill.mosaic_plan import tabulate
 from pallas_attn.ops.prefill.mosaic_rows import locate, write_padding
 from pallas_attn.ops.prefill.mosaic_schedule import MIN_SPLIT_TILES, PrefillSchedule, PrefillSplit
 from pallas_attn.ops.prefill.requests import Lengths, PrefillBatch, Requests
-from pallas_attn.parts.mosaic import contiguous, epilogue, loops, pages, registers
+from pallas_attn.parts.mosaic import contiguous, epilogue, loops, pages, registers, wide
 from pallas_attn.parts.mosaic.config import WGMMA_M
-from pallas_attn.parts.mosaic.consumer import Consumer, stage_queries
+from pallas_attn.parts.mosaic.consumer import Consumer
+from pallas_attn.parts.mosaic.contiguous import ContiguousSource
+from pallas_attn.parts.mosaic.converter import convert
 from pallas_attn.parts.mosaic.launch import ROLE, launch_in_place, run_roles
-from pallas_attn.parts.mosaic.pages import PageStream, Tile
+from pallas_attn.parts.mosaic.mask import RangeMask
+from pallas_attn.parts.mosaic.pages import PageSource
 from pallas_attn.parts.mosaic.ring import Ring, swizzled
-from pallas_attn.parts.mosaic.rows import gather_rows
+from pallas_attn.parts.mosaic.stream import Stream, Tile, cut_into_slabs
 from pallas_attn.parts.mosaic.tile_scheduler import draw_ticket
 
 # What follows a CTA's last split. Only this one has a negative number of tiles.
@@ -114,24 +118,31 @@ def _attend(
     needs_views = not (paged or aligned or options.target.interpret)
     if not paged:
         spec = contiguous.cut_into_copies(spec, config.block_kv, aligned=aligned)
+    slabs = cut_into_slabs(spec, wide=config.wide)
     buffers = pages.declare(
         spec,
         cache,
+        slabs,
         config.block_kv,
         num_stages=config.num_stages,
-        converted_stages=2,
+        converted_stages=config.converted_stages,
         consumers=config.num_consumers,
     )
     if needs_views:
-        cache, buffers = contiguous.add_views(spec, cache, buffers)
+        cache, buffers = contiguous.add_views(spec, cache, slabs, buffers)
+
+    def open_source(refs: Operands, buffers: Any) -> PageSource:
+        layer = tuple(ref[()] for ref in refs.layer)
+        buffers, views = contiguous.take_views(buffers) if needs_views else (buffers, None)
+        stream = Stream(slabs, buffers, shares_tiles=not config.wide)
+        head: Any = None  # Each split has its own.
+        fields = spec, refs.cache, refs.page_table, layer, head, stream
+        return PageSource(*fields) if paged else ContiguousSource(*fields, views=views)
 
     def prefill(inputs: tuple[Operands, Lengths], outputs: Any, scratch: Any) -> None:
         refs, lengths_gmem = inputs
         results, table_gmem = outputs
-        q_smem, buffers, splits = scratch
-        layer = tuple(ref[()] for ref in refs.layer)
-        kind: Any = PageStream if paged else contiguous.ContiguousStream
-        stream = kind(spec, refs.cache, refs.page_table, layer, None, buffers, shares_tiles=True)
+        q_smem, buffers, splits, mail = scratch
         cta = _PrefillCta(
             options=options,
             config=config,
@@ -140,18 +151,18 @@ def _attend(
             lengths_gmem=lengths_gmem,
             table_gmem=table_gmem,
             results=results,
-            stream=stream.with_views() if needs_views else stream,
+            source=open_source(refs, buffers),
             q_smem=q_smem,
             splits=splits,
-            role=lax.axis_index(ROLE),
+            mail=mail,
+            block=0 if config.wide else lax.axis_index(ROLE),
         )
-        converter = [cta.converter] if buffers.converted else []
-        run_roles([cta.consumer, cta.producer, *converter], config.registers)
+        run_roles(cta, config.registers)
 
     q = operands.q.reshape(-1, spec.head_dim)
     partial_rows = (schedule.num_partials, schedule.block_q) if schedule.may_split else None
     results = Results.declare(options, q, partial_rows)
-    num_roles = config.num_consumers + (2 if buffers.converted else 1)
+    num_roles = config.num_consumers - 1 + len(config.registers.by_role)
     q_dtype = operand_dtype(spec, q.dtype)
     splits = plgpu.SMEM((2, len(jax.tree.leaves(_END)) + 1), jnp.int32)  # A word is the ticket's.
     return launch_in_place(
@@ -162,6 +173,7 @@ def _attend(
             swizzled((config.num_consumers, WGMMA_M, spec.head_dim), q_dtype),
             buffers,
             Ring.declare(splits, consumers=num_roles - 1),
+            wide.Mail.declare(config.block_kv, q_dtype) if config.wide else None,
         ),
         grid={"worker": schedule.num_workers},
         num_roles=num_roles,
@@ -180,10 +192,11 @@ class _PrefillCta:
     lengths_gmem: Lengths
     table_gmem: Any
     results: Results
-    stream: PageStream
+    source: PageSource  # Of any head.
     q_smem: Any
     splits: Ring
-    role: jax.Array
+    mail: Any  # A wide CTA's, or None.
+    block: Any  # Which 64 rows of an item this warpgroup works on.
 
     def producer(self) -> None:
         schedule = self.schedule
@@ -201,10 +214,9 @@ class _PrefillCta:
             ticket, number, step = state
             split = schedule.split(table_gmem, totals, ticket)
             announce(number, split)
-            stream = self._stream(split)
+            source = self._source(split)
             tiles = self._tiles(split, step)
-            source = split.request.source
-            pl.loop(0, split.num_tiles)(lambda i: stream.load(source, tiles(i)))
+            pl.loop(0, split.num_tiles)(lambda i: source.load(split.request.source, tiles(i)))
             ticket = draw_ticket(
                 table_gmem.at[-1:],
                 splits.tiles_smem.at[0, -1:],
@@ -218,24 +230,23 @@ class _PrefillCta:
         _, number, steps = lax.while_loop(lambda s: s[0] < totals.num_tickets, load, first)
         announce(number, _END)
         splits.close(number + 1)
-        for ring in self.stream.buffers.loaded.values():
-            ring.close(steps)
+        self.source.close(steps)
 
     def converter(self) -> None:
-        def convert(number: jax.Array, step: jax.Array) -> None:
+        def visit(number: jax.Array, step: jax.Array) -> None:
             split = self._split(number)
             tiles = self._tiles(split, step)
-            pl.loop(0, split.num_tiles)(lambda i: self.stream.convert(tiles(i)))
+            pl.loop(0, split.num_tiles)(lambda i: convert(self._stream, tiles(i)))
 
-        steps = self._for_each_split(convert)
-        for ring in self.stream.operands.values():
+        steps = self._for_each_split(visit)
+        for ring in self._stream.operands:
             ring.close(steps)
 
     def consumer(self) -> None:
         schedule = self.schedule
         lengths = self.lengths_gmem
         if lengths.cu_q_lens is not None or lengths.q_lens is not None:
-            rank = self.role * schedule.num_workers + lax.axis_index("worker")
+            rank = self.block * schedule.num_workers + lax.axis_index("worker")
             in_order = schedule.totals(self.table_gmem).in_order != 0
             write_padding(
                 schedule, lengths, in_order, self.results, rank, interpret=self._interpret
@@ -249,51 +260,57 @@ class _PrefillCta:
                 self._store(self._split(number), state)
 
             def skip() -> None:
-                loops.skip(self.stream, self._tiles(split, step), split.num_tiles)
+                loops.skip(self._stream, self._tiles(split, step), split.num_tiles)
 
-            first_row = split.first_row + self.role * WGMMA_M
+            if self.config.num_consumers == 1:  # Every item has a row.
+                return attend()
+            first_row = split.first_row + self.block * WGMMA_M
             lax.cond(first_row < split.request.q_len * schedule.group, attend, skip)
 
         self._for_each_split(visit)
+        if self.config.wide:
+            self.mail.close()
+
+    def follower(self) -> None:
+        def visit(number: jax.Array, step: jax.Array) -> None:
+            split = self._split(number)
+            state = wide.follow(self._stream, self.mail, self._tiles(split, step), split.num_tiles)
+            self._store(self._split(number), state, wide.FOLLOWER_CHANNEL)
+
+        self.mail.open()
+        self._for_each_split(visit)
 
     def _attend(self, split: PrefillSplit, step: jax.Array) -> State:
-        schedule = self.schedule
-        batch = schedule.batch
-        interpret = self._interpret
-        request = split.request
-        stream = self._stream(split)
         count = split.num_tiles
-        tokens, rows = locate(schedule, split, self._index)
-        q = gather_rows(self.refs.q, jnp.maximum(rows, 0), registers.WIDE, interpret=interpret)
-        q_smem = self.q_smem.at[self.role]
-        visible = self._visible(request, tokens)
-        fused = self.options.soft_cap is None
-        scale = stream.score_scale(self.options.scale, self.refs.scale)
-        scale = stage_queries(q, registers.WIDE, q_smem, scale, positive=fused)
-        first, last = schedule.tokens(request, split.first_row + self.role * WGMMA_M, WGMMA_M)
-        consumer = Consumer(
-            stream,
-            q_smem,
-            scale=scale,
-            soft_cap=self.options.soft_cap,
-            visible=visible,
-            unmasked=(batch.visible(request, last)[0], batch.visible(request, first)[1]),
-            interpret=interpret,
-            fused=fused,
-        )
+        tokens, rows = locate(self.schedule, split, self._index)
+        kind: type[Consumer] = Consumer
+        take_tiles: Any = loops.overlapped if self.config.overlap else loops.in_turn
+        fields: Any = {"source": self._source(split), "q_smem": self.q_smem.at[self.block]}
+        if self.config.wide:
+            kind = wide.Leader
+            take_tiles = wide.lead
+            fields |= {"mail": self.mail}
+        mask = self._mask(split, tokens)
+        consumer = kind.open(self.options, self.refs, rows, mask=mask, fused=True, **fields)
 
         def some_keys() -> State:
-            add_tiles = loops.overlapped if self.config.overlap else loops.in_turn
-            running = add_tiles(consumer, self._tiles(split, step), count)
-            return consumer.finalize(running, stream.had_bad_page(step, step + count - 1))
+            so_far = take_tiles(consumer, self._tiles(split, step), count)
+            return consumer.finalize(so_far, self.source.had_bad_page(step, step + count - 1))
 
         def no_keys() -> State:
-            return consumer.finalize(consumer.start(), request.kv_len < 0)
+            return consumer.finalize(consumer.start(), split.request.kv_len < 0)
 
         return lax.cond(count > 0, some_keys, no_keys)
 
+    def _mask(self, split: PrefillSplit, tokens: jax.Array) -> RangeMask:
+        request = split.request
+        batch = self.schedule.batch
+        first, last = self.schedule.tokens(request, split.first_row + self.block * WGMMA_M, WGMMA_M)
+        unmasked = batch.visible(request, last)[0], batch.visible(request, first)[1]
+        return RangeMask(self._visible(request, tokens), unmasked)
+
     def _visible(self, request: Requests, tokens: jax.Array) -> tuple[jax.Array | None, jax.Array]:
-        """Returns the keys that each row sees, as `Consumer` takes them."""
+        """Returns the keys that each row sees, as `RangeMask` takes them."""
         start, stop = self.schedule.batch.visible(request, tokens)
         window = self.schedule.batch.window
         if self.lengths_gmem.kv_starts is not None:
@@ -301,13 +318,13 @@ class _PrefillCta:
         # No key is negative, so the start needs no clamp. One would spill at head size 128.
         return None if window is None else stop - window, stop
 
-    def _store(self, split: PrefillSplit, state: State) -> None:
+    def _store(self, split: PrefillSplit, state: State, first_channel: int = 0) -> None:
         out, lse, partials = self.results
-        interpret = self._interpret
+        where: Any = {"first_channel": first_channel, "interpret": self._interpret}
         rows = locate(self.schedule, split, self._index)[1]
 
         def whole() -> None:
-            epilogue.store_result(out, lse, rows, state, self.refs.sinks, interpret=interpret)
+            epilogue.store_result(out, lse, rows, state, self.refs.sinks, **where)
 
         if partials is None:
             return whole()
@@ -315,9 +332,7 @@ class _PrefillCta:
         lax.cond(
             split.parts == 1,
             whole,
-            lambda: epilogue.store_partial(
-                partials, split.partial, in_partial, state, interpret=interpret
-            ),
+            lambda: epilogue.store_partial(partials, split.partial, in_partial, state, **where),
         )
 
     @property
@@ -327,7 +342,7 @@ class _PrefillCta:
     @property
     def _index(self) -> jax.Array:
         """A consumer's rows of an item."""
-        return self.role * WGMMA_M + registers.iota((WGMMA_M,), 0, registers.PER_ROW)
+        return self.block * WGMMA_M + registers.iota((WGMMA_M,), 0, registers.PER_ROW)
 
     def _split(self, number: jax.Array) -> PrefillSplit:
         """Reads a split that has been taken. Reading it again saves holding it in registers."""
@@ -354,11 +369,16 @@ class _PrefillCta:
         splits.free(number)
         return steps
 
-    def _stream(self, split: PrefillSplit) -> PageStream:
-        return dataclasses.replace(self.stream, head=split.head)
+    @property
+    def _stream(self) -> Stream:
+        return self.source.stream
+
+    def _source(self, split: PrefillSplit) -> PageSource:
+        return dataclasses.replace(self.source, head=split.head)
 
     def _tiles(self, split: PrefillSplit, step: jax.Array) -> loops.Tiles:
         """Returns a split's tiles by number. A key is live if any query of its request sees it."""
         start = self.schedule.batch.visible(split.request, 0)[0]
         stop = split.request.kv_len
-        return lambda i: Tile(step + i, (split.first_tile + i) * self.stream.block_kv, start, stop)
+        size = self.config.block_kv
+        return lambda i: Tile(step + i, (split.first_tile + i) * size, size, start, stop)

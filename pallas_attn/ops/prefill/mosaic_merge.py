@@ -20,6 +20,7 @@ from pallas_attn.core.integers import cdiv
 from pallas_attn.ops.prefill.mosaic_rows import locate
 from pallas_attn.ops.prefill.mosaic_schedule import PrefillSchedule, PrefillSplit
 from pallas_attn.parts.mosaic import epilogue, registers
+from pallas_attn.parts.mosaic.config import WIDE_VALUES
 from pallas_attn.parts.mosaic.launch import launch_in_place
 from pallas_attn.parts.mosaic.merge import RowBlock
 
@@ -28,7 +29,9 @@ def merge_partials(
     options: Options, schedule: PrefillSchedule, table: jax.Array, results: Results, sinks: Any
 ) -> tuple[jax.Array, jax.Array | None]:
     """Returns the output and log-sum-exp, with the split items written in among the others."""
-    few, many = (RowBlock(rows, options.spec.head_dim) for rows in (4, 16))
+    value_dim = options.spec.value_dim
+    few = RowBlock(4, value_dim)
+    many = RowBlock(16, value_dim) if value_dim < WIDE_VALUES else few
     num_ctas = schedule.num_partials
     interpret = options.target.interpret
 

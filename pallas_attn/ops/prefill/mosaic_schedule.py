@@ -28,9 +28,9 @@ MIN_SPLIT_TILES = 4  # A shorter split would cost more in partial results than i
 _SPLIT_COST = 2  # What a split's partial result costs, in tiles.
 _MAX_TAIL_SPLITS = 8
 
-# Heads are taken in groups with this many items for each worker. Fewer heads at once share more
-# keys in L2, but the last group must have enough short items to even the workers out.
-_ITEMS_PER_WORKER = 3
+# Heads are taken in groups with an item for each worker, since fewer heads at once share more keys
+# in L2. The last group has this many, for it needs enough short items to even the workers out.
+_LAST_ITEMS_PER_WORKER = 3
 
 
 class PrefillSplit(NamedTuple):
@@ -208,9 +208,14 @@ class PrefillSchedule:
         return Requests(*fields[:column]), _Entry(*fields[column:])
 
     def _item(self, request: Requests, item: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Returns an item's head and block. Counting from the end puts a full group last."""
+        """Returns an item's head and block. Groups of heads are counted from the last."""
         blocks = self._num_blocks(request)
-        heads = cdiv(jnp.int32(_ITEMS_PER_WORKER * self.num_workers), blocks)
-        group, index = divide(blocks * self.num_kv_heads - 1 - item, heads * blocks)
-        block, head = divide(index, jnp.minimum(heads, self.num_kv_heads - group * heads))
-        return group * heads + head, block
+        from_end = blocks * self.num_kv_heads - 1 - item
+        last_heads = cdiv(jnp.int32(_LAST_ITEMS_PER_WORKER * self.num_workers), blocks)
+        in_last = from_end < last_heads * blocks
+        skipped = jnp.where(in_last, 0, last_heads)
+        heads = jnp.where(in_last, last_heads, cdiv(jnp.int32(self.num_workers), blocks))
+        group, index = divide(from_end - skipped * blocks, heads * blocks)
+        first_head = skipped + group * heads
+        block, head = divide(index, jnp.minimum(heads, self.num_kv_heads - first_head))
+        return first_head + head, block

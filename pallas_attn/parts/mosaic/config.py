@@ -10,6 +10,12 @@ from pallas_attn.core.backends import Target
 
 WGMMA_M = 64  # The rows of a WGMMA's left operand, and so of a consumer.
 HEAD_DIMS = (64, 128, 256)
+WIDE_VALUES = 512  # An output of 64 such rows takes two warpgroups.
+
+# The sizes of a key and of a value that the attention kernels take.
+HEAD_SIZES = ((64, 64), (128, 128), (192, 128), (256, 256), (512, 512))
+LATENT_SIZES = ((320, 256), (512, 512), (576, 512))
+
 MERGE_ROWS = (1, 4, 16)  # The rows that one CTA can merge.
 
 _MERGE_CTAS_PER_SM = 4
@@ -17,20 +23,24 @@ _MERGE_CTAS_PER_SM = 4
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Registers:
-    """The registers of each thread in a warpgroup. `converter` is None if there is none."""
+    """The registers of each thread in a warpgroup, or None if there is no such warpgroup.
+
+    With a follower, the consumer is its leader.
+    """
 
     consumer: int
+    follower: int | None = None
     producer: int
     converter: int | None = None
 
     @property
-    def by_role(self) -> tuple[int, ...]:
+    def by_role(self) -> dict[str, int]:
         """The counts, in the order of the warpgroups."""
-        return tuple(x for x in (self.consumer, self.producer, self.converter) if x is not None)
+        return {role: count for role, count in vars(self).items() if count is not None}
 
     def check(self, num_consumers: int) -> None:
         """Requires counts that the SM can deal out. With more, a warpgroup would wait for ever."""
-        counts = (self.consumer,) * (num_consumers - 1) + self.by_role
+        counts = (*[self.consumer] * (num_consumers - 1), *self.by_role.values())
         available = len(counts) * registers_at_launch(len(counts))
         if sum(counts) > available or any(x % 8 or not 24 <= x <= 256 for x in counts):
             raise ValueError(
@@ -63,10 +73,11 @@ def unsupported_attention(options: Options, operands: Operands) -> str | None:
         return f"it needs {keys} in q's dtype ({dtype.name}) or FP8, not {spec.dtype.name}"
     if spec.layout == "vectorized":
         return 'it does not read the "vectorized" layout'
-    if spec.head_dim not in HEAD_DIMS:
-        return f"it needs head_dim 64, 128 or 256, not {spec.head_dim}"
-    if spec.value_dim != spec.head_dim:
-        return f"it needs one head_dim for K and V, not {spec.head_dim} and {spec.value_dim}"
+    sizes = LATENT_SIZES if spec.is_latent else HEAD_SIZES
+    if (spec.head_dim, spec.value_dim) not in sizes:
+        names = "a width and value_dim" if spec.is_latent else "head sizes for K and V"
+        known = ", ".join(f"{keys}/{values}" for keys, values in sizes)
+        return f"it needs {names} among {known}, not {spec.head_dim}/{spec.value_dim}"
     if operands.selection is not None:
         if (rows := operands.cache.k.size // spec.head_dim) >= 2**31:
             return f"it needs a pool of under 2^31 rows, not {rows}"

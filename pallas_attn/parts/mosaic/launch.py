@@ -1,7 +1,7 @@
 """Launching a kernel on pytrees."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -69,22 +69,20 @@ def _interpreter_params() -> Any:
     return interpreter_params()
 
 
-def run_roles(roles: Sequence[Callable[[], None]], registers: Registers | None) -> None:
-    """Gives each warpgroup its role. With no `registers`, all keep an equal share.
+def run_roles(cta: Any, registers: Registers) -> None:
+    """Gives each warpgroup its share of the registers, and calls its role's method of `cta`.
 
-    If there are more warpgroups than roles, the first few all take the first role.
+    If there are more warpgroups than roles, the first few are all consumers.
     """
-    spare = lax.axis_size(ROLE) - len(roles)
+    spare = lax.axis_size(ROLE) - len(registers.by_role)
     at_first = registers_at_launch(lax.axis_size(ROLE))
 
-    def with_registers(role: Callable[[], None], count: int) -> None:
+    def take_role(role: str, count: int) -> None:
         if count != at_first:
             plgpu.set_max_registers(count, action="increase" if count > at_first else "decrease")
-        role()
+        getattr(cta, role)()
 
-    if registers is not None:
-        pairs = zip(roles, registers.by_role, strict=True)
-        roles = [functools.partial(with_registers, *pair) for pair in pairs]
+    roles = [functools.partial(take_role, *share) for share in registers.by_role.items()]
     lax.switch(lax.axis_index(ROLE) - spare, roles)
 
 

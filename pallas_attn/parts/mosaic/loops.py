@@ -13,21 +13,22 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_attn.parts.mosaic.consumer import Consumer, Running, Weighed
-from pallas_attn.parts.mosaic.pages import PageStream, Tile
+from pallas_attn.parts.mosaic.consumer import Consumer, SoFar
+from pallas_attn.parts.mosaic.online_softmax import Running, Weighed
+from pallas_attn.parts.mosaic.stream import Stream, Tile
 
 Tiles = Callable[[jax.Array | int], Tile]
 
 
-def in_turn(consumer: Consumer, tiles: Tiles, count: jax.Array) -> Running:
-    """Returns the running state of `count` tiles, each finished before the next begins."""
+def in_turn(consumer: Consumer, tiles: Tiles, count: jax.Array) -> SoFar:
+    """Takes `count` tiles, each finished before the next begins."""
     return lax.fori_loop(
         0, count, lambda i, so_far: consumer.add_tile(tiles(i), so_far), consumer.start()
     )
 
 
-def overlapped(consumer: Consumer, tiles: Tiles, count: jax.Array) -> Running:
-    """Returns the running state of `count >= 1` tiles, with intra-warpgroup overlap.
+def overlapped(consumer: Consumer, tiles: Tiles, count: jax.Array) -> SoFar:
+    """Takes `count >= 1` tiles of an ordinary cache, with intra-warpgroup overlap.
 
     The softmax of tile i runs while the tensor cores add tile i - 1's values:
 
@@ -36,15 +37,15 @@ def overlapped(consumer: Consumer, tiles: Tiles, count: jax.Array) -> Running:
 
     V(i) is awaited while V(i - 1) is still in use, so the ring of values needs two stages.
     """
-    values = consumer.stream.operands["v"]
+    ((_, values),) = consumer.stream.values
     empty = consumer.start()
     last = tiles(count - 1)
 
-    first = _softmax(consumer, tiles(0), consumer.scores(tiles(0)), empty)
-    carry = consumer.ready(first.p, None, first.running.with_acc(empty.state.acc))
+    first = _softmax(consumer, tiles(0), consumer.scores(tiles(0)), empty.running)
+    p, acc = consumer.ready(first.p, None, empty.acc)
 
-    def step(i: jax.Array, carry: tuple[jax.Array, Running]) -> tuple[jax.Array, Running]:
-        p, running = carry
+    def step(i: jax.Array, carry: tuple[jax.Array, SoFar]) -> tuple[jax.Array, SoFar]:
+        p, (acc, running) = carry
         tile = tiles(i)
 
         def while_adding(acc_ref: Any) -> Weighed:
@@ -52,21 +53,22 @@ def overlapped(consumer: Consumer, tiles: Tiles, count: jax.Array) -> Running:
             return _softmax(consumer, tile, scores, running)
 
         # Leaving the accumulator's scope awaits P V.
-        acc, new = _accumulate(while_adding, running.state.acc, first, consumer.interpret)
+        acc, new = _accumulate(while_adding, acc, first, consumer.softmax.interpret)
         values.free(tile.step - 1)
-        return consumer.ready(new.p, new.rescale, new.running.with_acc(acc))
+        p, acc = consumer.ready(new.p, new.rescale, acc)
+        return p, SoFar(acc, new.running)
 
-    p, running = lax.fori_loop(1, count, step, carry)
-    return consumer.add_values(last, values.tile(last.step), p, running)
+    p, (acc, running) = lax.fori_loop(1, count, step, (p, SoFar(acc, first.running)))
+    return SoFar(consumer.add_values(last, values.tile(last.step), p, acc), running)
 
 
 def _issue_both_and_await_scores(
     consumer: Consumer, tile: Tile, p: jax.Array, acc_ref: Any
 ) -> jax.Array:
     """Returns this tile's S, and leaves the previous tile's P V running."""
-    rings = consumer.stream.operands
-    v_smem = rings["v"].tile(tile.step - 1)
-    k_smem = rings["k"].take(tile.step)
+    keys, values = consumer.stream.operands
+    v_smem = values.tile(tile.step - 1)
+    k_smem = keys.take(tile.step)
 
     def issue(scores_ref: Any) -> jax.Array:
         plgpu.wgmma(scores_ref, consumer.q_smem, k_smem.transpose((1, 0)))  # S = Q K^T
@@ -75,20 +77,17 @@ def _issue_both_and_await_scores(
 
     shape = (consumer.q_smem.shape[0], k_smem.shape[0])
     scores = pl.run_scoped(issue, plgpu.ACC(shape, jnp.float32))
-    rings["k"].free(tile.step)
+    keys.free(tile.step)
     return scores
 
 
 def _softmax(consumer: Consumer, tile: Tile, scores: jax.Array, running: Running) -> Weighed:
-    """Takes a tile's softmax without touching `acc`, and then awaits the tile's values."""
-    running = running.with_acc(None)
-    logits = consumer.logits(tile, scores)
-    row_max = consumer.row_max(logits, running)
-    weighed = consumer.softmax_step(tile, logits, row_max, running)
+    """Takes a tile's softmax, and then awaits the tile's values."""
+    weighed = consumer.weigh(tile, consumer.logits(tile, scores), running)
     # ptxas would hoist the wait for P V above the softmax, but not across a branch, and awaiting a
     # tile is one. The barrier keeps the softmax before that branch.
     weighed = weighed._replace(p=lax.optimization_barrier(weighed.p))
-    consumer.stream.operands["v"].take(tile.step)
+    consumer.stream.take_values(tile)
     return weighed
 
 
@@ -107,11 +106,11 @@ def _accumulate(body: Callable[[Any], Any], acc: jax.Array, like: Any, interpret
     return pl.run_state(run)((plgpu.ACC.init(acc), jax.tree.map(jnp.zeros_like, like)))
 
 
-def skip(stream: PageStream, tiles: Tiles, count: jax.Array) -> None:
+def skip(stream: Stream, tiles: Tiles, count: jax.Array) -> None:
     """Hands tiles straight back, for a warpgroup with no rows."""
 
     @pl.loop(0, count)
     def _(i: jax.Array) -> None:
-        for ring in stream.operands.values():
+        for ring in stream.operands:
             ring.take(tiles(i).step)
             ring.free(tiles(i).step)

@@ -6,7 +6,6 @@ issued before any is used.
 """
 
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -18,8 +17,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn.attention import softmax
 from pallas_attn.attention.softmax import State
-from pallas_attn.core.integers import cdiv
+from pallas_attn.core.integers import cdiv, ceil_div
 from pallas_attn.parts.mosaic import registers
+from pallas_attn.parts.mosaic.halves import Packed
 from pallas_attn.parts.mosaic.versions import store_small
 
 MAX_BATCH = 16  # The most parts that a thread loads at once.
@@ -30,10 +30,14 @@ _WARPS = 4
 
 @dataclasses.dataclass(frozen=True)
 class RowBlock:
-    """The `[rows, head_dim]` values that one CTA merges, as its threads hold them."""
+    """The `[rows, head_dim]` values that one CTA merges, as its threads hold them.
+
+    If `packed`, the parts are in float16, with a unit for each row.
+    """
 
     rows: int
     head_dim: int
+    packed: bool = False
 
     @property
     def layout(self) -> Any:
@@ -55,7 +59,14 @@ class RowBlock:
 
     def load_state(self, refs: State, *index: Any) -> State:
         """Loads the rows' state from the same place in three arrays."""
-        return State(*(self.load(ref.at[index]) for ref in refs))
+
+        def load(ref: Any) -> Any:
+            return Packed(*map(load, ref)) if isinstance(ref, Packed) else self.load(ref.at[index])
+
+        acc, row_max, row_sum = map(load, refs)
+        if isinstance(acc, Packed):
+            acc = acc.halves.astype(jnp.float32) * self.spread(acc.units, acc.halves)
+        return State(acc, row_max, row_sum)
 
     def spread(self, x: jax.Array, like: jax.Array) -> jax.Array:
         """`softmax.per_row` in this block's layout."""
@@ -63,8 +74,10 @@ class RowBlock:
 
     def fold(self, read: Callable[[jax.Array], State], count: Any, most: int) -> State:
         """Combines parts `0..count`, of which there are at `most` so many."""
-        # A part costs a thread its share of the values, and a maximum and sum for each row.
-        cost = math.ceil(self.rows * self.head_dim / 128) + 2 * math.ceil(self.rows / 4)
+        # A part costs a thread its share of the values, and two or three numbers for each row.
+        per_register, per_row = (2, 3) if self.packed else (1, 2)
+        values = ceil_div(self.rows * self.head_dim, 128 * per_register)
+        cost = values + per_row * ceil_div(self.rows, _WARPS)
         batch = min(max(_REGISTERS_IN_FLIGHT // cost, 2), MAX_BATCH, most)
 
         def read_or_skip(part: jax.Array) -> State:
@@ -100,8 +113,8 @@ def fold_by_warps(
     parts_gmem: State, row: Any, first: jax.Array, count: jax.Array, most: int, warps_smem: State
 ) -> State:
     """Combines `count >= 4` parts of one row, with each warp taking every fourth."""
-    head_dim = parts_gmem.acc.shape[-1]
-    warps = RowBlock(_WARPS, head_dim)
+    head_dim = warps_smem.acc.shape[-1]
+    warps = RowBlock(_WARPS, head_dim, packed=isinstance(parts_gmem.acc, Packed))
     one_row = RowBlock(1, head_dim)
 
     def read(group: jax.Array) -> State:
@@ -110,7 +123,7 @@ def fold_by_warps(
         parts = start + registers.iota((_WARPS,), 0, registers.matrix_layout(head_dim).reduce(1))
         return state._replace(row_max=jnp.where(parts < group * _WARPS, -jnp.inf, state.row_max))
 
-    state = warps.fold(read, cdiv(count, _WARPS), math.ceil(most / _WARPS))
+    state = warps.fold(read, cdiv(count, _WARPS), ceil_div(most, _WARPS))
     for ref, value in zip(warps_smem, state, strict=True):
         store_small(ref, value)
     plgpu.commit_smem()

@@ -46,6 +46,9 @@ def vector_layout(size: int) -> Any:
     return _tiled(tiles, with_copies(-3, 4 * lanes // threads), with_copies(-2, 32 // lanes))
 
 
+ACROSS_LANES = vector_layout(32)  # Each warp has a copy.
+
+
 def matrix_layout(columns: int, lanes: int = 32, *, copied: bool = False) -> Any:
     """Deals each row's columns to `lanes` threads. Warps take rows in turn, or each has a copy."""
     rows = 32 // lanes
@@ -70,6 +73,16 @@ def load_per_column(layout: Any, ref: Any, like: jax.Array) -> jax.Array:
     """Loads one number for each column of `like`, and repeats it down the rows."""
     row = plgpu.load(ref, layout=layout.reduce(0), optimized=False)
     return plgpu.layout_cast(lax.broadcast_in_dim(row, like.shape, [1]), layout)
+
+
+def zeros(shape: tuple[int, ...], layout: Any) -> jax.Array:
+    """Returns float32 zeros in the given layout."""
+    return plgpu.layout_cast(jnp.zeros(shape, jnp.float32), layout)
+
+
+def per_row_of(layout: Any, rows: int, value: float) -> jax.Array:
+    """Returns the same float32 for each row of an array in the given layout."""
+    return plgpu.layout_cast(jnp.full(rows, value, jnp.float32), layout.reduce(1))
 
 
 def empty_state(shape: tuple[int, ...], layout: Any) -> softmax.State:

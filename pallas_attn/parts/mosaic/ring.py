@@ -1,5 +1,6 @@
 """Shared-memory buffers, and the ring through which one warpgroup feeds others."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -12,15 +13,25 @@ from jax.typing import DTypeLike
 
 def swizzle_of(columns: int, dtype: DTypeLike) -> int:
     """Returns the bytes of a row that lie together in a swizzled buffer."""
-    return min(columns * jnp.dtype(dtype).itemsize, 128)
+    return math.gcd(columns * jnp.dtype(dtype).itemsize, 128)
 
 
-def swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Any:
-    """Declares a buffer in the form that WGMMA reads."""
-    swizzle = swizzle_of(shape[-1], dtype)
+def swizzled(shape: tuple[int, ...], dtype: DTypeLike, swizzle: int | None = None) -> Any:
+    """Declares a buffer in the form that WGMMA reads, by default with its widest swizzle."""
+    swizzle = swizzle or swizzle_of(shape[-1], dtype)
     tiles = plgpu.TilingTransform((8, swizzle // jnp.dtype(dtype).itemsize))  # type: ignore[abstract]
     transforms = (tiles, plgpu.SwizzleTransform(swizzle))  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
+def afresh(ref: Any, step: jax.Array) -> Any:
+    """Returns a matrix in shared memory, at an address that seems to change with each step.
+
+    A WGMMA operand has a descriptor for every 16 channels. Where they never change, the compiler
+    keeps them all in registers: 72 for queries of 576 channels.
+    """
+    zero = step >> 30  # A CTA would take half an hour for so many tiles.
+    return ref.at[pl.ds(zero * 8, ref.shape[0])]
 
 
 class Ring(NamedTuple):

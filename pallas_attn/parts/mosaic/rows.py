@@ -1,4 +1,4 @@
-"""What a thread does with its own rows of an array: reading, writing and voting on them.
+"""What a thread does with its own rows of an array: reading, prefetching and writing them.
 
 A CTA's query rows belong to different tokens and heads, and often only a few exist. Pallas can
 only move whole arrays, through shared memory. Here each thread reads or writes its own rows
@@ -16,18 +16,31 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, llvm, nvvm, vector
+from jaxlib.mlir.dialects import arith, llvm, vector
 
-from pallas_attn.parts.mosaic.registers import PER_ROW, WGMMA, WIDE
+from pallas_attn.core.integers import ceil_div
+from pallas_attn.parts.mosaic.registers import ACROSS_LANES, WGMMA, WIDE, iota
 from pallas_attn.parts.mosaic.versions import READ_ONLY
 
+_LINE_BYTES = 128  # Of L2.
 
-def gather_rows(ref: Any, rows: jax.Array, layout: Any, *, interpret: bool) -> jax.Array:
-    """Returns `ref[rows]` for a contiguous reference, seen as `[N]` or `[N, D]` like the layout."""
-    columns = ref.shape[-1:] if _has_columns(layout.to_mgpu()) else ()
-    if interpret:
-        return ref[...].reshape(-1, *columns)[rows]
-    shape = (len(rows), *columns)
+
+def gather_rows(
+    ref: Any, rows: jax.Array, layout: Any, *, channels: slice | None = None, interpret: bool
+) -> jax.Array:
+    """Returns `ref[rows]`, or some `channels` of it.
+
+    The reference is contiguous, and seen as `[N]` or `[N, D]` like the layout.
+    """
+    if not _has_columns(layout.to_mgpu()):
+        if interpret:
+            return ref[...].ravel()[rows]
+        columns = None
+    else:
+        if interpret:
+            return ref[...].reshape(-1, ref.shape[-1])[rows, channels or slice(None)]
+        columns = range(ref.shape[-1])[channels or slice(None)]
+    shape = (len(rows), len(columns)) if columns else (len(rows),)
 
     @plgpu.inline_mgpu(
         arg_types=(READ_ONLY, layout.reduce(1) if columns else layout),
@@ -37,27 +50,38 @@ def gather_rows(ref: Any, rows: jax.Array, layout: Any, *, interpret: bool) -> j
         tiled = layout.to_mgpu()
         signed = mgpu.utils.is_signed(ref.dtype)
         register = tiled.registers_element_type(memref.type.element_type)
-        by_row = [
-            [_load(register, pointer) for pointer in _pointers(memref, row, tiled)]
-            for row in _own_rows(rows)
+        loaded = [
+            [_load(register, pointer) for pointer in _pointers(memref, row, columns, tiled)]
+            for row in own_rows(rows)
         ]
         values = np.empty(tiled.registers_shape(shape), dtype=object)
-        values.flat[_by_row(tiled, shape)] = np.array(by_row, dtype=object)
+        values.flat[by_row(tiled, shape)] = np.array(loaded, dtype=object)
         return mgpu.FragmentedArray(_registers=values, _layout=tiled, _is_signed=signed)
 
     return gather(ref, rows)
 
 
 def scatter_rows(
-    ref: Any, rows: jax.Array, values: jax.Array, layout: Any, *, interpret: bool
+    ref: Any,
+    rows: jax.Array,
+    values: jax.Array,
+    layout: Any,
+    *,
+    first_channel: int = 0,
+    interpret: bool,
 ) -> None:
-    """Sets `ref[rows] = values` in a contiguous reference, skipping negative rows."""
+    """Sets `ref[rows] = values` in a contiguous reference, skipping negative rows.
+
+    Values that are narrower than a row go to its channels from `first_channel` on.
+    """
+    columns = range(first_channel, first_channel + values.shape[1]) if ref.ndim == 2 else None
     if interpret:
+        channels = (slice(columns.start, columns.stop),) if columns else ()
 
         @pl.loop(0, (rows >= 0).sum())
         def _(i: jax.Array) -> None:
             live = jnp.argsort(rows < 0)[i]
-            ref[rows[live]] = values[live]
+            ref[rows[live], *channels] = values[live]
 
         return
 
@@ -67,28 +91,44 @@ def scatter_rows(
     def scatter(_: Any, memref: Any, rows: Any, values: Any) -> None:
         if layout is WGMMA and ref.dtype.itemsize == 2:
             values = _widen(values)
-        by_row = values.registers.ravel()[_by_row(values.layout, values.shape)]
-        for row, part in zip(_own_rows(rows), by_row, strict=True):
+        parts = values.registers.ravel()[by_row(values.layout, values.shape)]
+        for row, part in zip(own_rows(rows), parts, strict=True):
             with mgpu.when(arith.cmpi(arith.CmpIPredicate.sge, row, mgpu.c(0, row.type))):
-                for to, register in zip(_pointers(memref, row, values.layout), part, strict=True):
+                pointers = _pointers(memref, row, columns, values.layout)
+                for to, register in zip(pointers, part, strict=True):
                     llvm.store(register, to)
 
     scatter(ref, rows, values)
 
 
-def any_in_warp(flags: jax.Array, *, interpret: bool) -> jax.Array:
-    """Says whether a flag is set for any of this warp's WGMMA rows. Warps may disagree."""
+def read_in_each_warp(ref: Any, *, interpret: bool) -> tuple[jax.Array, jax.Array]:
+    """Returns indices up to a multiple of 32, and a vector's entries there, or else its last.
+
+    Each warp has its own copy of them, so that their sums need no shared memory.
+    """
+    (size,) = ref.shape
+    index = iota((ceil_div(size, 32) * 32,), 0, ACROSS_LANES)
+    return index, gather_rows(ref, jnp.minimum(index, size - 1), ACROSS_LANES, interpret=interpret)
+
+
+def prefetch_rows(ref: Any, rows: jax.Array, layout: Any, *, interpret: bool) -> None:
+    """Calls rows of a contiguous `[N, D]` reference into L2, or row 0 for negative ones."""
     if interpret:
-        return flags.any()
-    scalar = plgpu.ShapeDtypeStruct((), jnp.dtype(bool), plgpu.Layout.WG_SPLAT(()))
+        return
+    row_bytes = ref.shape[-1] * ref.dtype.itemsize
 
-    @plgpu.inline_mgpu(arg_types=(PER_ROW,), return_type=scalar)
-    def vote(_: Any, flags: Any) -> Any:
-        all_lanes = mgpu.c(0xFFFFFFFF, ir.IntegerType.get_signless(32))
-        found = nvvm.vote_sync(all_lanes, arith.ori(*_own_rows(flags)), "any")
-        return mgpu.FragmentedArray.splat(found, (), is_signed=False)
+    @plgpu.inline_mgpu(arg_types=(READ_ONLY, layout))
+    def prefetch(_: Any, memref: Any, rows: Any) -> None:
+        i8, i64 = map(ir.IntegerType.get_signless, (8, 64))
+        void = ir.Type.parse("!llvm.void")
+        for row in own_rows(rows):
+            offset = arith.muli(arith.extui(i64, row), mgpu.c(row_bytes, i64))
+            first = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(memref), [offset], i8)
+            for line in range(0, row_bytes, _LINE_BYTES):
+                pointer = mgpu.utils.getelementptr(first, [line], i8)
+                llvm.inline_asm(void, [pointer], "prefetch.L2 [$0];", "l", has_side_effects=True)
 
-    return vote(flags)
+    prefetch(ref, jnp.maximum(rows, 0))
 
 
 def _widen(values: Any) -> Any:
@@ -116,7 +156,7 @@ def _widen(values: Any) -> Any:
     return mgpu.FragmentedArray(_registers=joined, _layout=tiled, _is_signed=None)
 
 
-def _by_row(layout: Any, shape: tuple[int, ...]) -> np.ndarray:
+def by_row(layout: Any, shape: tuple[int, ...]) -> np.ndarray:
     """Returns the numbers of a thread's registers, with a line for each of its rows."""
     tiles = layout.registers_shape(shape)
     across = tiles[1] if len(shape) == 2 else 1
@@ -124,7 +164,7 @@ def _by_row(layout: Any, shape: tuple[int, ...]) -> np.ndarray:
     return numbers.swapaxes(1, 2).reshape(-1, across)
 
 
-def _own_rows(rows: Any) -> list[Any]:
+def own_rows(rows: Any) -> list[Any]:
     """Returns this thread's entries of `rows`."""
     return [vector.extract(register, [], [0]) for register in rows.registers.flat]
 
@@ -140,19 +180,18 @@ def _has_columns(layout: Any) -> bool:
     return len(layout.base_tile_shape) == 2
 
 
-def _pointers(memref: Any, row: Any, layout: Any) -> Iterator[Any]:
+def _pointers(memref: Any, row: Any, columns: range | None, layout: Any) -> Iterator[Any]:
     """Yields this thread's addresses in a row, whose vectors go to neighbouring lanes in turn."""
     i64 = ir.IntegerType.get_signless(64)
-    columns = memref.type.shape[-1]
     offset = arith.extui(i64, row)
     steps = range(1)
-    if _has_columns(layout):
+    if columns:
         stride = layout.base_tile_shape[-1]
         size = layout.vector_length
         lane = arith.remui(arith.extui(i64, mgpu.thread_idx()), mgpu.c(stride // size, i64))
-        offset = arith.muli(offset, mgpu.c(columns, i64))
+        offset = arith.muli(offset, mgpu.c(memref.type.shape[-1], i64))
         offset = arith.addi(offset, arith.muli(lane, mgpu.c(size, i64)))
-        steps = range(0, columns, stride)
+        steps = columns[::stride]
     element = ir.IntegerType.get_signless(mgpu.utils.bitwidth(memref.type.element_type))
     in_global_memory = ir.Type.parse("!llvm.ptr<1>")
     first = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(memref), [offset], element)

@@ -1,10 +1,11 @@
-"""Streaming selected keys and values, each of which may lie anywhere in a paged cache.
+"""The source that gathers selected keys and values, which may lie anywhere in a paged cache.
 
 Hopper's TMA cannot gather rows into a swizzled tile. So the producer's threads read their own rows
 into registers, convert them if they are FP8, and store the tile themselves.
 """
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -13,18 +14,20 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_attn.cache.layouts import CacheSpec, Side
-from pallas_attn.cache.paged import PagedKVCache, pool_of, scale_of
+from pallas_attn.cache.layouts import CacheSpec
+from pallas_attn.cache.pools import Pools, pool_of, scale_of
 from pallas_attn.core import checks
 from pallas_attn.core.integers import within
 from pallas_attn.parts.mosaic import registers
-from pallas_attn.parts.mosaic.pages import SIDES, PageStream, StreamBuffers, Tile
 from pallas_attn.parts.mosaic.registers import WIDE
 from pallas_attn.parts.mosaic.ring import Ring, swizzled
 from pallas_attn.parts.mosaic.rows import gather_rows
+from pallas_attn.parts.mosaic.source import TileSource
+from pallas_attn.parts.mosaic.stream import Slab, StreamBuffers, Tile, scaled_sides
 from pallas_attn.parts.mosaic.versions import store_small
 
 _KEYS = WIDE.reduce(1)  # One number for each key.
+_MOST_CHANNELS = 576  # Of a tile that fits the producer's registers whole.
 
 
 class Found(NamedTuple):
@@ -35,17 +38,23 @@ class Found(NamedTuple):
 
 
 def declare(
-    spec: CacheSpec, cache: PagedKVCache, block_kv: int, dtype: DTypeLike, *, num_stages: int
+    spec: CacheSpec,
+    pools: Pools,
+    slabs: tuple[Slab, ...],
+    block_kv: int,
+    dtype: DTypeLike,
+    *,
+    num_stages: int,
 ) -> StreamBuffers:
-    """Declares a stream's buffers, with room for `num_stages` tiles each of K and V in `dtype`."""
-    ring = Ring.declare(swizzled((num_stages, block_kv, spec.head_dim), dtype))
+    """Declares a stream's buffers, with room for `num_stages` tiles in `dtype`."""
+    rings = (Ring.declare(swizzled((num_stages, block_kv, slab.width), dtype)) for slab in slabs)
     row = plgpu.SMEM((num_stages + 1, block_kv), jnp.float32)
-    scales = {side: row if spec.per_token(scale_of(cache, side)) else None for side in SIDES}
-    return StreamBuffers(dict.fromkeys(SIDES, ring), None, {}, scales, bad_page=None, live=row)
+    scales = dict.fromkeys(scaled_sides(spec, pools), row)
+    return StreamBuffers(tuple(rings), None, {}, scales, bad_page=None, live=row)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class SelectedStream(PageStream):
+class SelectedSource(TileSource):
     """One KV head of a cache. A request is a row of the selection, and a key is a column."""
 
     selection_gmem: Any
@@ -57,41 +66,43 @@ class SelectedStream(PageStream):
         It looks the next tile up meanwhile, since those two reads would take as long again.
         """
         spec = self.spec
-        to = self._scale_stage(tile.step)
-        following = self._read_indices(row, tile._replace(origin=tile.origin + self.block_kv))
+        stream = self.stream
+        following = self._read_indices(row, tile._replace(origin=tile.origin + tile.size))
         page, token, live = self._place(row, tile, found)
         layer = sum(self._layer_index)
-        # Every load is on its way before the first is needed.
-        stored = {side: self._rows(side, layer, page, token) for side in SIDES}
+        read = functools.partial(self._rows, layer, page, token)
+        # If registers allow, every load is on its way before the first is needed.
+        fits = sum(slab.width for slab in stream.slabs) <= _MOST_CHANNELS
+        stored = {slab: read(slab) for slab in (stream.slabs if fits else stream.slabs[:1])}
         index = ((layer * spec.num_pages + page) * spec.num_kv_heads + self.head) * spec.page_size
         scales = {
-            side: self._gather(scale, index + token)
-            for side in SIDES
-            if spec.per_token(scale := scale_of(self.cache_gmem, side))
+            side: self._gather(scale_of(self.pools_gmem, side), index + token)
+            for side in stream.buffers.scales
         }
         found = self._read_table(row, following)
         counts = live.astype(jnp.float32)
-        for side, ring in self.buffers.loaded.items():
+        for slab, ring in zip(stream.slabs, stream.buffers.loaded, strict=True):
+            rows = stored[slab] if slab in stored else read(slab)
             tile_smem, filled = ring.reserve(tile.step)
-            rows = stored[side].astype(tile_smem.dtype)
+            rows = rows.astype(tile_smem.dtype)
             tile_smem[...] = jnp.where(registers.spread(WIDE, counts, rows) > 0, rows, 0)
-            if side == "k":
-                store_small(self.buffers.live.at[to], counts)
-                for owner, raw in scales.items():
-                    store_small(self.token_scales(owner, tile), jnp.where(live, raw, 0.0))
+            if slab == stream.slabs[0]:
+                store_small(stream.live_keys(tile), counts)
+                for side, raw in scales.items():
+                    store_small(stream.token_scales(side, tile), jnp.where(live, raw, 0.0))
             plgpu.commit_smem()
             plgpu.barrier_arrive(filled)
         return found
 
-    def _gather(self, ref: Any, index: jax.Array, layout: Any = _KEYS) -> jax.Array:
-        return gather_rows(ref, index, layout, interpret=self.interpret)
+    def _gather(self, ref: Any, index: jax.Array) -> jax.Array:
+        return gather_rows(ref, index, _KEYS, interpret=self.interpret)
 
     def look_up(self, row: jax.Array, tile: Tile) -> Found:
         """Producer: reads a tile's indices and their pages."""
         return self._read_table(row, self._read_indices(row, tile))
 
     def _keys(self, tile: Tile) -> jax.Array:
-        return tile.origin + registers.iota((self.block_kv,), 0, _KEYS)
+        return tile.origin + registers.iota((tile.size,), 0, _KEYS)
 
     def _read_indices(self, row: jax.Array, tile: Tile) -> jax.Array:
         columns = jnp.minimum(self._keys(tile), tile.stop - 1)
@@ -120,17 +131,10 @@ class SelectedStream(PageStream):
         live &= (position == found.position) & (page == found.page)
         return page, lax.rem(position, self.spec.page_size), live
 
-    def _rows(self, side: Side, layer: Any, page: jax.Array, token: jax.Array) -> jax.Array:
-        s = self.spec.strides(side)
-        size = self.spec.head_dim
+    def _rows(self, layer: Any, page: jax.Array, token: jax.Array, slab: Slab) -> jax.Array:
+        s = self.spec.strides(slab.side)
+        size = self.spec.stored_channels(slab.side)
         first = s.first // size + layer * (s.layer // size) + self.head * (s.head // size)
         rows = page * (s.page // size) + token * (s.token.outer // size) + first
-        return self._gather(pool_of(self.cache_gmem, side), rows, WIDE)
-
-    def take_values(self, tile: Tile) -> Any:
-        """Consumer: waits for a tile's values."""
-        return self.operands["v"].take(tile.step)
-
-    def had_bad_page(self, first: jax.Array, last: jax.Array) -> jax.Array:
-        """Consumer: says whether the layer was bad. A bad page is only skipped."""
-        return self._or_bad_layer(jnp.bool_(False))
+        pool = pool_of(self.pools_gmem, slab.side)
+        return gather_rows(pool, rows, WIDE, channels=slab.channels, interpret=self.interpret)

@@ -4,10 +4,11 @@ WGMMA's left operand has 64 rows, and its right one any multiple of 8 columns. W
 left, a group of 8 queries takes an eighth of the softmax that padding it to 64 would.
 
 So scores and outputs come out transposed, and are turned round in shared memory. Then each row lies
-within one warp, and the softmax is `Consumer`'s own.
+within one warp, and the softmax is the usual one.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -16,14 +17,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn.attention.softmax import State
-from pallas_attn.parts.mosaic.consumer import Consumer, Running, multiply
-from pallas_attn.parts.mosaic.pages import Tile
+from pallas_attn.parts.mosaic.consumer import Consumer, SoFar
 from pallas_attn.parts.mosaic.registers import WGMMA, load_per_column, matrix_layout
 from pallas_attn.parts.mosaic.ring import swizzled
+from pallas_attn.parts.mosaic.stream import Tile
 from pallas_attn.parts.mosaic.versions import store_small
 
 _LAYOUT = matrix_layout(64, lanes=16)
 _PADDING = 8  # It puts the rows that a warp writes in different banks.
+_MOST_TURNED = 256  # A wider output is turned in parts, which leaves more room for tiles.
 
 
 class SwapBuffers(NamedTuple):
@@ -34,11 +36,12 @@ class SwapBuffers(NamedTuple):
     rescale: Any
 
 
-def declare(q_tile: Any, block_kv: int) -> SwapBuffers:
+def declare(q_tile: Any, block_kv: int, value_dim: int) -> SwapBuffers:
     """Declares the buffers that go with a tile of queries."""
-    rows, head_dim = q_tile.shape
+    rows = q_tile.shape[0]
+    columns = max(block_kv, min(value_dim, _MOST_TURNED))
     return SwapBuffers(
-        plgpu.SMEM((rows, max(block_kv, head_dim) + _PADDING), jnp.float32),
+        plgpu.SMEM((rows, columns + _PADDING), jnp.float32),
         swizzled((rows, block_kv), q_tile.dtype),
         plgpu.SMEM((rows,), jnp.float32),
     )
@@ -56,33 +59,40 @@ class SwapABConsumer(Consumer):
     layout: ClassVar[Any] = _LAYOUT
     q_layout: ClassVar[Any] = _LAYOUT
 
-    def start(self) -> Running:
-        """Returns the running state of no keys."""
-        zeros = jnp.zeros(self.q_smem.shape[::-1], jnp.float32)
-        return super().start().with_acc(plgpu.layout_cast(zeros, WGMMA))
+    @property
+    def _scores_shape(self) -> tuple[int, int]:
+        return super()._scores_shape[::-1]
 
-    def _multiply_keys(self, k_smem: Any) -> jax.Array:
-        return multiply(k_smem, self.q_smem)
+    @property
+    def _acc_shape(self) -> tuple[int, int]:
+        return super()._acc_shape[::-1]
 
-    def scores(self, tile: Tile) -> jax.Array:
+    def _multiply_keys(self, scores_ref: Any, q_smem: Any, k_smem: Any) -> None:
+        plgpu.wgmma(scores_ref, k_smem, q_smem.transpose((1, 0)))
+
+    def scores(self, tile: Tile, once_issued: Callable[[], Any] = lambda: None) -> jax.Array:
         """Returns a tile's scores."""
-        return self._turned(super().scores(tile))
+        return self._turned(super().scores(tile, once_issued))
 
-    def ready(self, p: jax.Array, rescale: Any, running: Running) -> tuple[Any, Running]:
-        """Stores P for WGMMA, and returns it with the rescaled state."""
+    def ready(self, p: jax.Array, rescale: Any, acc: jax.Array) -> tuple[Any, jax.Array]:
+        """Stores P for WGMMA, and returns it with `acc` rescaled."""
         _, p_smem, rescale_smem = self.buffers
         p_smem[...] = p.astype(p_smem.dtype)
         store_small(rescale_smem, rescale)
         plgpu.commit_smem()
-        acc = running.state.acc
-        return p_smem, running.with_acc(acc * load_per_column(WGMMA, rescale_smem, acc))
+        return p_smem, acc * load_per_column(WGMMA, rescale_smem, acc)
 
     def _multiply_values(self, acc_ref: Any, p: Any, v_smem: Any) -> None:
         plgpu.wgmma(acc_ref, v_smem.transpose((1, 0)), p.transpose((1, 0)))
 
-    def finalize(self, running: Running, bad_page: jax.Array) -> State:
-        """Turns a running state into a true one, or into NaN after a `bad_page`."""
-        return super().finalize(running.with_acc(self._turned(running.state.acc)), bad_page)
+    def finalize(self, so_far: SoFar, bad_page: jax.Array) -> State:
+        """Returns the true state, or NaN after a `bad_page`."""
+        acc = so_far.acc
+        parts = [self._turned(acc[:_MOST_TURNED])]
+        for first in range(_MOST_TURNED, len(acc), _MOST_TURNED):
+            plgpu.commit_smem()  # Every warp has read the part before.
+            parts.append(self._turned(acc[first : first + _MOST_TURNED]))
+        return super().finalize(so_far._replace(acc=jnp.concatenate(parts, axis=1)), bad_page)
 
     def _turned(self, x: jax.Array) -> jax.Array:
         """Returns the transpose of a WGMMA's result."""

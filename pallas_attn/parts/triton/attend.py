@@ -51,7 +51,7 @@ def attend(
     block_kv: tl.constexpr = static.config.block_kv
     dtype: tl.constexpr = tl.dtype(static.dtype)
     boost: tl.constexpr = 2.0**_BOOST if dtype == tl.float16 else 1.0
-    q, scale = _load_queries(call, source, rows, static)
+    q, q_rotary, scale = _load_queries(call, source, rows, static)
     # With no cap the scale, which is positive, waits until the maximum has been subtracted.
     pending = scale if static.options.soft_cap is None else tl.full(rows.shape, 1, tl.float32)
     gain = pending * LOG2E
@@ -67,6 +67,9 @@ def attend(
         tile = keys.find(call, source, origin, span, static)
         k = keys.load(call.cache.k, source, tile, span, static.k, static)
         logits = tl.dot(q, tl.trans(k), input_precision="ieee")
+        if static.rotary is not None:
+            k_rotary = keys.load(call.cache.k, source, tile, span, static.rotary, static)
+            logits = tl.dot(q_rotary, tl.trans(k_rotary), logits, input_precision="ieee")
         if static.k.scale_rank == 3:
             logits *= keys.token_scales(call.cache.k_scale, source, tile, static)
         if static.options.soft_cap is not None:
@@ -93,8 +96,11 @@ def attend(
             rescale = old_unit / unit
         elif dtype == tl.float16:
             p *= boost
-        pool = call.cache.k if call.cache.v is None else call.cache.v
-        v = keys.load(pool, source, tile, span, static.v, static)
+        if static.spec.is_latent:
+            v = k
+        else:
+            pool = call.cache.k if call.cache.v is None else call.cache.v
+            v = keys.load(pool, source, tile, span, static.v, static)
         if dtype == tl.float32:  # One chain of sums over all keys would drift.
             acc = tl.fma(acc, rescale[:, None], tl.dot(p, v, input_precision="ieee"))
         else:
@@ -120,23 +126,47 @@ def _kahan_add(
 @triton.jit
 def _load_queries(
     call: Operands, source: Source, rows: tl.tensor, static: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Returns the queries for the matmul, and the positive scale that each row's scores need."""
-    pointers, mask = row_pointers(call.q, rows, tl.arange(0, static.k.block), static.k.channels)
-    q = tl.load(pointers, mask, 0)
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Returns the queries for the matmuls, and the positive scale that each row's scores need.
+
+    They come in the two parts of a latent's key. With no rotary part, the second repeats the first.
+    """
+    q = _load_channels(call.q, rows, 0, static.k, static)
+    q_rotary = q
+    if static.rotary is not None:
+        q_rotary = _load_channels(call.q, rows, static.k.channels, static.rotary, static)
     scale = keys.head_scale(call.cache.k_scale, source, static.k, static) * static.options.scale
     if call.scale is not None:
         scale *= tl.load(call.scale)
     sign = tl.where(scale > 0, 1.0, tl.where(scale < 0, -1.0, scale * 0))
     scales = tl.zeros(rows.shape, tl.float32) + tl.abs(scale)
     wide = q.to(tl.float32) * sign
+    wide_rotary = q_rotary.to(tl.float32) * sign
     if q.dtype == tl.bfloat16 and static.dtype == "fp16":
         # A power of two brings each row into float16's range, as in Mosaic's `stage_queries`.
-        exponent = tl.max(tl.abs(wide), axis=1).to(tl.int32, bitcast=True) >> 23
-        exponent = tl.maximum(exponent - _BOOST, 1)
+        largest = tl.max(tl.abs(wide), axis=1)
+        if static.rotary is not None:
+            largest = tl.maximum(largest, tl.max(tl.abs(wide_rotary), axis=1))
+        exponent = tl.maximum((largest.to(tl.int32, bitcast=True) >> 23) - _BOOST, 1)
         scales *= (exponent << 23).to(tl.float32, bitcast=True)
-        wide *= ((254 - exponent) << 23).to(tl.float32, bitcast=True)[:, None]
-    return keys.regroup(wide.to(tl.dtype(static.dtype)), static), tl.maximum(scales, _TINY)
+        inverse = ((254 - exponent) << 23).to(tl.float32, bitcast=True)[:, None]
+        wide *= inverse
+        wide_rotary *= inverse
+    dtype: tl.constexpr = tl.dtype(static.dtype)
+    q = keys.regroup(wide.to(dtype), static)
+    return q, keys.regroup(wide_rotary.to(dtype), static), tl.maximum(scales, _TINY)
+
+
+@triton.jit
+def _load_channels(
+    q: tl.tensor, rows: tl.tensor, first: tl.constexpr, pool: tl.constexpr, static: tl.constexpr
+) -> tl.tensor:
+    """Loads the channels of q from `first` on that meet those of `pool`."""
+    channels = tl.arange(0, pool.block)
+    pointers, mask = row_pointers(q, rows, first + channels, static.spec.head_dim)
+    if first + pool.channels < static.spec.head_dim:
+        mask &= channels < pool.channels
+    return tl.load(pointers, mask, 0)
 
 
 @triton.jit

@@ -2,10 +2,12 @@
 
 import dataclasses
 from dataclasses import replace
+from typing import ClassVar
 
 import numpy as np
 
 from pallas_attn.attention.call import Operands, Options, operand_dtype, scale_overflows
+from pallas_attn.cache.layouts import CacheSpec
 from pallas_attn.core import checks
 from pallas_attn.core.integers import ceil_div, padded
 
@@ -38,6 +40,8 @@ class TritonAttentionConfig:
     ctas_per_sm: int
     prefetch: int = 2
 
+    split_cost: ClassVar[int] = 0  # Its CTAs add up the lengths with no regard to one.
+
     def __post_init__(self) -> None:
         for name in ("block_q", "block_kv", "num_warps"):
             if (size := getattr(self, name)) != padded(size, least=1):
@@ -47,10 +51,17 @@ class TritonAttentionConfig:
 def unsupported_attention(options: Options, operands: Operands) -> str | None:
     """Says why the main loop cannot take these queries and keys, or returns None."""
     dtype = operand_dtype(options.spec, operands.q.dtype)
-    size = max(options.spec.head_dim, options.spec.value_dim)
+    size = max(_tile_widths(options.spec))
     if size > (most := 1024 // dtype.itemsize):  # Small tiles of such rows fit any card.
         return f"it needs a head size of at most {most} to multiply in {dtype.name}, not {size}"
     return scale_overflows(options)
+
+
+def _tile_widths(spec: CacheSpec) -> tuple[int, int]:
+    """Returns the channels of the two loads of a tile: K and V, or a latent and its rotary key."""
+    if spec.is_latent:
+        return spec.value_dim, spec.head_dim - spec.value_dim
+    return spec.head_dim, spec.value_dim
 
 
 def choose_attention(options: Options, operands: Operands, rows: int) -> TritonAttentionConfig:
@@ -72,12 +83,17 @@ def _fastest_on_h100(
     options: Options, dtype: np.dtype, rows: int, *, sparse: bool
 ) -> TritonAttentionConfig:
     spec = options.spec
-    size = padded(max(spec.head_dim, spec.value_dim), 64)
+    size = padded(max(_tile_widths(spec)), 64)
 
     if dtype.itemsize == 4:  # No tensor cores, so rows cost time even when they are padding.
         block_q = min(padded(rows, 8), 4096 // size)
         return TritonAttentionConfig(
             block_q=block_q, block_kv=32, num_warps=4, ctas_per_sm=2, prefetch=1
+        )
+
+    if spec.is_latent and size == 512:  # Blocks of 32 rows spill, and take half as long again.
+        return TritonAttentionConfig(
+            block_q=16, block_kv=32, num_warps=4, ctas_per_sm=2, prefetch=1
         )
 
     if rows > 32 and size <= 256:  # Bound by arithmetic.
@@ -124,9 +140,10 @@ def converts_aside(config: TritonAttentionConfig, options: Options) -> bool:
 def _shared_bytes(config: TritonAttentionConfig, options: Options, dtype: np.dtype) -> int:
     """Estimates what Triton allocates. `tests/compile/triton.py` checks that the result fits."""
     spec = options.spec
-    keys = padded(spec.head_dim)
+    widths = sum(padded(width) for width in _tile_widths(spec) if width)
+    keys = widths if spec.is_latent else padded(spec.head_dim)
     values = padded(spec.value_dim)
-    tile = config.block_kv * (keys + values)
+    tile = config.block_kv * widths
     # Tall matmuls, and AMD's, read shared memory while the next tile loads.
     direct = config.block_q >= 64 or options.target.cuda_capability is None
     in_use = direct and not converts_aside(config, options)

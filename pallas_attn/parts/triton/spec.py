@@ -36,12 +36,17 @@ class PoolSpec:
 
 @dataclasses.dataclass(frozen=True)
 class AttentionSpec:
-    """Everything static about an attention kernel."""
+    """Everything static about an attention kernel.
+
+    A latent's key is taken in two parts, since its width is no power of two: `k`, which is also the
+    value, and any `rotary` channels after it.
+    """
 
     options: Options
     config: TritonAttentionConfig
     k: PoolSpec
     v: PoolSpec
+    rotary: PoolSpec | None
     dtype: str  # That of the matmuls' operands.
     num_q_heads: int
     table_shape: tuple[int, ...]
@@ -96,12 +101,19 @@ def describe(options: Options, operands: Operands, config: TritonAttentionConfig
             run=math.gcd(spec.page_size, spec.vector) if by_token else 1,
         )
 
+    k = pool("k")
+    v = pool("v")
+    rotary = None
+    if spec.is_latent and k.channels > v.channels:
+        strides = dataclasses.replace(k.strides, first=v.channels)
+        rotary = dataclasses.replace(k, strides=strides, channels=k.channels - v.channels)
     dtype = operand_dtype(spec, operands.q.dtype)
     return AttentionSpec(
         options,
         config,
-        pool("k"),
-        pool("v"),
+        v if spec.is_latent else k,
+        v,
+        rotary,
         {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}[dtype.name],
         num_q_heads=operands.q.shape[-2],
         table_shape=() if operands.page_table is None else operands.page_table.shape,

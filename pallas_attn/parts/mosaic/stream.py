@@ -1,0 +1,209 @@
+"""A stream of tiles in shared memory, and a consumer's view of it.
+
+    16-bit cache:  source ----------------------> consumers
+    FP8 cache:     source --> converter --------> consumers
+
+A tile travels as a few slabs, each a run of its channels with a ring of its own. A slab is part of
+the keys, part of the values, or both, so a latent is loaded once:
+
+    ordinary cache   | K | V |                     wide   | K0 | K1 | V0 | V1 |
+    latent cache     | latent K, V | rotary K |    wide   | K0, V0 | rotary K | K1, V1 |
+
+Whoever reads a slab last frees it. Scales, and what the source found wrong, travel with the first.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_attn.cache.layouts import CacheSpec, Side
+from pallas_attn.cache.pools import Pools, scale_of
+from pallas_attn.core.integers import within
+from pallas_attn.parts.mosaic import registers
+from pallas_attn.parts.mosaic.ring import Ring, afresh
+
+
+class Tile(NamedTuple):
+    """The `size` keys from `origin` on, of which those in `[start, stop)` are live."""
+
+    step: jax.Array  # The number of tiles that this CTA has taken before.
+    origin: jax.Array
+    size: int
+    start: jax.Array
+    stop: jax.Array
+
+    def reaches_outside(self, start: jax.Array, stop: jax.Array) -> jax.Array:
+        """Says whether a key lies outside `[start, stop)`."""
+        return (self.origin < start) | (self.origin + self.size > stop)
+
+    def has_dead_keys(self) -> jax.Array:
+        """Says whether a key is not live."""
+        return self.reaches_outside(self.start, self.stop)
+
+
+class Slab(NamedTuple):
+    """Channels `[first, first + width)` of a tile."""
+
+    first: int
+    width: int
+    is_key: bool
+    is_value: bool
+    single_stage: bool = False
+
+    @property
+    def side(self) -> Side:
+        """The pool that it comes from."""
+        return "k" if self.is_key else "v"
+
+    @property
+    def channels(self) -> slice:
+        """Its place in a row of that pool."""
+        return slice(self.first, self.first + self.width)
+
+
+def cut_into_slabs(spec: CacheSpec, *, wide: bool) -> tuple[Slab, ...]:
+    """Returns a tile's slabs, in the order of their use. A `wide` CTA has the values in halves."""
+
+    def parts(channels: int, *, is_key: bool, is_value: bool) -> list[Slab]:
+        width = channels // 2 if wide else channels
+        return [Slab(first, width, is_key, is_value) for first in range(0, channels, width)]
+
+    if not spec.is_latent:
+        keys = parts(spec.head_dim, is_key=True, is_value=False)
+        return (*keys, *parts(spec.value_dim, is_key=False, is_value=True))
+    slabs = parts(spec.value_dim, is_key=True, is_value=True)
+    if rotary := spec.head_dim - spec.value_dim:
+        # It goes before a second half, which arrives last. A wide CTA has no room for two stages of
+        # it, and needs none, since it is free once the scores are done.
+        slabs.insert(
+            1, Slab(spec.value_dim, rotary, is_key=True, is_value=False, single_stage=wide)
+        )
+    return tuple(slabs)
+
+
+def is_wide(slabs: tuple[Slab, ...]) -> bool:
+    """Says whether the values come in halves."""
+    return sum(slab.is_value for slab in slabs) > 1
+
+
+def scaled_sides(spec: CacheSpec, pools: Pools) -> list[Side]:
+    """Returns the sides whose per-token scales are loaded. A latent's serve both."""
+    sides: list[Side] = ["k"] if spec.is_latent else ["k", "v"]
+    return [side for side in sides if spec.per_token(scale_of(pools, side))]
+
+
+class StreamBuffers(NamedTuple):
+    """The shared memory of a `Stream`."""
+
+    loaded: tuple[Ring, ...]  # One for each slab.
+    converted: tuple[Ring, ...] | None
+    raw_scales: dict[Side, Any]  # [num_stages, copies, tokens]
+    scales: dict[Side, Any]  # They have one stage more than the first slab, which is freed sooner.
+    bad_page: Any  # [records, producer warps]: the last step so far at which a page was bad.
+    live: Any = None  # Like a scale: 1 for each key that counts, if no range says so.
+
+
+@dataclasses.dataclass(frozen=True)
+class Stream:
+    """The tiles of one KV head, seen from inside a kernel.
+
+    Attributes:
+      slabs: The parts of a tile.
+      buffers: Their rings.
+      shares_tiles: Whether several consumers read the same values.
+    """
+
+    slabs: tuple[Slab, ...]
+    buffers: StreamBuffers
+    shares_tiles: bool = False
+
+    @property
+    def block_kv(self) -> int:
+        """The keys in a tile."""
+        return int(self.buffers.loaded[0].tiles_smem.shape[1])
+
+    @property
+    def operands(self) -> tuple[Ring, ...]:
+        """The rings that consumers take their tiles from."""
+        return self.buffers.converted or self.buffers.loaded
+
+    @property
+    def keys(self) -> list[tuple[Slab, Ring]]:
+        """The slabs that make up K."""
+        return [(slab, ring) for slab, ring in self._slabs_and_rings if slab.is_key]
+
+    @property
+    def values(self) -> list[tuple[Slab, Ring]]:
+        """The slabs that make up V."""
+        return [(slab, ring) for slab, ring in self._slabs_and_rings if slab.is_value]
+
+    @property
+    def _slabs_and_rings(self) -> list[tuple[Slab, Ring]]:
+        return list(zip(self.slabs, self.operands, strict=True))
+
+    @property
+    def arrives_unwritten(self) -> bool:
+        """Whether no thread stores the tiles. One that does also clears their dead values."""
+        return self.buffers.converted is None and self.buffers.live is None
+
+    def take_values(self, tile: Tile, part: int = 0) -> Any:
+        """Returns a part of a tile's values, with dead ones cleared. Its scores must be done."""
+        slab, ring = self.values[part]
+        v_smem = ring.tile(tile.step) if slab.is_key else ring.take(tile.step)
+        if self.arrives_unwritten and not self.shares_tiles:
+
+            @pl.when(tile.has_dead_keys())
+            def _() -> None:
+                clear_dead_values(tile, v_smem)
+                plgpu.commit_smem()
+
+        return self.for_wgmma(v_smem, tile)
+
+    def for_wgmma(self, ref: Any, tile: Tile) -> Any:
+        """Returns an operand of a tile's matmuls, in the form that takes the fewest registers."""
+        many_descriptors = sum(slab.width for slab, _ in self.keys) > 256
+        return afresh(ref, tile.step) if many_descriptors else ref
+
+    def free_values(self, step: jax.Array, part: int = 0) -> None:
+        """Hands a part of a tile's values back."""
+        _, ring = self.values[part]
+        ring.free(step)
+
+    def has_token_scales(self, side: Side) -> bool:
+        """Says whether each key, or each value, has a scale of its own."""
+        return self._scales(side) is not None
+
+    def token_scales(self, side: Side, tile: Tile) -> Any:
+        """Returns a reference to a tile's scales, or None if it has none."""
+        scales_smem = self._scales(side)
+        return None if scales_smem is None else scales_smem.at[self._scale_stage(tile)]
+
+    def live_keys(self, tile: Tile) -> Any:
+        """Returns a reference to the mask that a tile of selected keys brings."""
+        return self.buffers.live.at[self._scale_stage(tile)]
+
+    def _scales(self, side: Side) -> Any:
+        slab, _ = self.keys[0] if side == "k" else self.values[0]
+        return self.buffers.scales.get(slab.side)
+
+    def _scale_stage(self, tile: Tile) -> jax.Array:
+        return lax.rem(tile.step, self.operands[0].num_stages + 1)
+
+
+def clear_dead_values(tile: Tile, v_smem: Any) -> None:
+    """A zero weight does not cancel a NaN, so values outside the live range become 0."""
+    width = 64  # Small parts, since whoever clears has few registers to spare.
+    across = v_smem.shape[1] // width
+
+    @pl.loop(0, tile.size // 32 * across)
+    def _(i: jax.Array) -> None:
+        first = lax.div(i, across) * 32
+        part_smem = v_smem.at[pl.ds(first, 32), pl.ds(lax.rem(i, across) * width, width)]
+        part = plgpu.load(part_smem, layout=registers.CONVERTING)
+        keys = tile.origin + first + registers.iota(part.shape, 0, registers.CONVERTING)
+        part_smem[...] = jnp.where(within(keys, tile.start, tile.stop), part, 0)

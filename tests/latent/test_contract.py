@@ -1,0 +1,54 @@
+"""Every back end against the float64 oracle, on latent caches and heads of 192/128 and 512."""
+
+import jax
+import pytest
+
+from tests.decode.sparse_problems import make_sparse
+from tests.latent.cases import (
+    BEYOND_MOSAIC,
+    DECODE,
+    GPU_DECODE,
+    GPU_PREFILL,
+    PREFILL,
+    latent,
+)
+from tests.prefill.problems import make_prefill
+from tests.support.machine import beyond_mosaic, on_gpu
+from tests.support.problems import make_problem
+
+
+@pytest.mark.parametrize("name", [*DECODE, *on_gpu(*GPU_DECODE)])
+def test_decode_matches_oracle(backend, name):
+    problem, call = (DECODE | GPU_DECODE)[name]
+    make_problem(**problem).check(backend, variant=jax.jit, **call)
+
+
+@pytest.mark.parametrize("name", [*PREFILL, *on_gpu(*GPU_PREFILL)])
+def test_prefill_matches_oracle(backend, name):
+    problem, call = (PREFILL | GPU_PREFILL)[name]
+    make_prefill(**problem).check(backend, most_tokens=20, variant=jax.jit, **call)
+
+
+@pytest.mark.parametrize("name", BEYOND_MOSAIC)
+def test_what_mosaic_refuses_by_name_the_others_serve(backend, name):
+    (problem, call), reason = BEYOND_MOSAIC[name]
+    with beyond_mosaic(backend, reason):
+        make_problem(**problem).check(backend, **call)
+
+
+SELECTIONS = {
+    "latent": latent(20, scales="token"),
+    "16_bits": latent(16),
+    "no_rotary_part": latent(4, (512, 0), scales="tensor"),
+    "latent_of_256": latent(70, (256, 64)),
+    "keys_of_192": {"heads": (8, 2), "head_dim": 192, "value_dim": 128, "scales": "token"},
+    "heads_of_512": {"heads": (24, 2), "head_dim": 512},
+    "heads_of_512_fp8": {"heads": (24, 2), "head_dim": 512, "scales": "token"},
+}
+
+
+@pytest.mark.parametrize("name", ["latent", *on_gpu(*list(SELECTIONS)[1:])])
+def test_sparse_decode_matches_oracle(backend, name):
+    problem = dict(SELECTIONS[name])
+    call = problem.pop("call", {})
+    make_sparse([300], 150, **problem).check(backend, **call)
