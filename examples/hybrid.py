@@ -1,9 +1,10 @@
-"""Runs a small Kimi Linear, a stack of KDA and attention layers, through prefill and then decode.
+"""Runs a small Kimi Linear, a stack of KDA and latent attention, through prefill and then decode.
 
     python -m examples.hybrid
 
 Its weights are random and its MLPs dense, so it prints token ids. A request holds pages for the
 attention layers, and one slot in the pools of the KDA layers. Both are updated in place.
+With only attention layers, a rank for the queries and a rotation, the same code is a DeepSeek V3.
 """
 
 import argparse
@@ -23,7 +24,7 @@ if not __package__:  # Run as a file.
     sys.path.insert(0, str(pathlib.Path(__file__).parents[1]))
 
 import pallas_attn as pa
-from examples import layers
+from examples import layers, mla
 from examples.layers import Shapes, Weights, linear, rms_norm
 
 KDA, ATTENTION = "linear_attention", "full_attention"
@@ -31,39 +32,21 @@ PAGE_SIZE = 16
 
 
 @dataclasses.dataclass(frozen=True)
-class Config:
-    """The model's sizes, under the names that transformers gives them."""
+class Config(mla.Config):
+    """The model's sizes, under the names that transformers gives them. Each head's are real."""
 
     vocab_size: int = 256
-    hidden_size: int = 128
     intermediate_size: int = 256
     layer_types: tuple[str, ...] = (KDA, KDA, ATTENTION, KDA, ATTENTION)
-    num_attention_heads: int = 2
-    kv_lora_rank: int = 32
-    qk_nope_head_dim: int = 48
-    qk_rope_head_dim: int = 16  # Channels of a key that all heads share. They are not rotated.
-    v_head_dim: int = 64
     linear_num_heads: int = 2
-    linear_head_dim: int = 64
+    linear_head_dim: int = 128
     linear_conv_kernel_dim: int = 4
     rms_norm_eps: float = 1e-5
 
-    @property
-    def key_dim(self) -> int:
-        """The size of a query or key head in the attention layers."""
-        return self.qk_nope_head_dim + self.qk_rope_head_dim
-
     def layer_shapes(self, kind: str) -> Shapes:
         """Returns the shape of each weight in a layer, by its name in transformers."""
-        width, rank, heads = self.hidden_size, self.kv_lora_rank, self.num_attention_heads
+        width = self.hidden_size
         size, inner = self.linear_head_dim, self.linear_num_heads * self.linear_head_dim
-        attention: Shapes = {
-            "q_proj": (heads * self.key_dim, width),
-            "kv_a_proj_with_mqa": (rank + self.qk_rope_head_dim, width),
-            "kv_a_layernorm": (rank,),
-            "kv_b_proj": (heads * (self.qk_nope_head_dim + self.v_head_dim), rank),
-            "o_proj": (width, heads * self.v_head_dim),
-        }
         kda: Shapes = {
             **dict.fromkeys(["q_proj", "k_proj", "v_proj"], (inner, width)),
             **dict.fromkeys(["forget_gate.f_a_proj", "g_a_proj"], (size, width)),
@@ -75,7 +58,7 @@ class Config:
             "o_norm": (size,),
             "o_proj": (width, inner),
         }
-        own = kda if kind == KDA else attention
+        own = kda if kind == KDA else mla.shapes(self)
         return (
             {"input_layernorm": (width,)} | own | layers.mlp_shapes(width, self.intermediate_size)
         )
@@ -84,7 +67,7 @@ class Config:
 class Memory(NamedTuple):
     """What the model keeps of its requests. Each array has an axis for the layers of its kind."""
 
-    cache: pa.PagedKVCache
+    cache: pa.LatentCache
     states: jax.Array  # [layers, slots, H, V, K]
     recent: jax.Array  # [layers, slots, taps - 1, 3*H*K]: the convolution's last inputs.
 
@@ -127,9 +110,9 @@ def random_weights(config: Config, dtype: DTypeLike = jnp.bfloat16) -> Weights:
 
 def empty_memory(config: Config, num_pages: int, num_slots: int, dtype: DTypeLike) -> Memory:
     """Returns the pools. States are float32 whatever the cache's `dtype`."""
-    shape = num_pages, PAGE_SIZE, config.num_attention_heads, config.key_dim
-    cache = pa.PagedKVCache.zeros(
-        *shape, dtype, num_layers=config.layer_types.count(ATTENTION), value_dim=config.v_head_dim
+    shape = num_pages, PAGE_SIZE, config.width
+    cache = pa.LatentCache.zeros(
+        *shape, dtype, value_dim=config.kv_lora_rank, num_layers=config.layer_types.count(ATTENTION)
     )
     slots = config.layer_types.count(KDA), num_slots
     heads, size = config.linear_num_heads, config.linear_head_dim
@@ -154,23 +137,16 @@ def forward(
 def _attention(
     config: Config, w: Weights, x: jax.Array, memory: Memory, batch: Batch, layer: int
 ) -> tuple[jax.Array, Memory]:
-    """Latent attention, with the keys and values expanded before they are cached."""
-    heads = len(x), config.num_attention_heads, -1
-    q = linear(x, w["q_proj"]).reshape(heads).astype(w["q_proj"].dtype)
-    latent, shared = jnp.split(linear(x, w["kv_a_proj_with_mqa"]), [config.kv_lora_rank], axis=1)
-    expanded = linear(rms_norm(latent, w["kv_a_layernorm"], 1e-6), w["kv_b_proj"]).reshape(heads)
-    own, v = jnp.split(expanded, [config.qk_nope_head_dim], axis=2)
-    k = jnp.concatenate([own, shared[:, None].repeat(heads[1], axis=1)], axis=2)
-
-    slots = pa.token_slots(batch.page_table, *batch.places, page_size=PAGE_SIZE)
-    cache = pa.append_kv(memory.cache, k, v, slots, layer=layer)
+    """Latent attention, in absorbed form for chunks and decode alike."""
+    requests, positions = batch.places
+    slots = pa.token_slots(batch.page_table, requests, positions, page_size=PAGE_SIZE)
+    cache = pa.append_latent(memory.cache, mla.rows(config, w, x, positions), slots, layer=layer)
+    call = mla.queries(config, w, x, positions), cache, batch.page_table, batch.kv_lens
     if batch.cu_lens is None:
-        out = pa.paged_decode(q, cache, batch.page_table, batch.kv_lens, layer=layer)
+        out = pa.paged_decode(*call, scale=config.scale, layer=layer)
     else:
-        out = pa.paged_prefill(
-            q, cache, batch.page_table, batch.kv_lens, batch.cu_lens, layer=layer
-        )
-    return out, memory._replace(cache=cache)
+        out = pa.paged_prefill(*call, batch.cu_lens, scale=config.scale, layer=layer)
+    return mla.values(config, w, out), memory._replace(cache=cache)
 
 
 def _kda(

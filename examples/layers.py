@@ -1,4 +1,4 @@
-"""What both example models are made of, apart from attention. Activations are float32."""
+"""What the example models are made of, apart from attention. Activations are float32."""
 
 from typing import Any
 
@@ -22,6 +22,12 @@ def rms_norm(x: jax.Array, gain: jax.Array, eps: float) -> jax.Array:
     """Normalises the last axis."""
     x = x.astype(jnp.float32)
     return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + eps) * gain
+
+
+def rotate(x: jax.Array, angles: jax.Array) -> jax.Array:
+    """The rotary embedding. It turns channel i of the first half with channel i of the second."""
+    cos, sin, (a, b) = jnp.cos(angles), jnp.sin(angles), jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)
 
 
 def mlp(x: jax.Array, w: Weights, eps: float) -> jax.Array:

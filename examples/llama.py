@@ -212,8 +212,8 @@ def _forward(
         heads = (len(x), -1, config.head_dim)
         q, k, v = (linear(h, w[f"self_attn.{name}_proj"]).reshape(heads) for name in "qkv")
 
-        cache = pa.append_kv(cache, _rotate(k, angles), v, slots, layer=index)
-        attended = attend(_rotate(q, angles).astype(weights["embed"].dtype), cache, index)
+        cache = pa.append_kv(cache, layers.rotate(k, angles), v, slots, layer=index)
+        attended = attend(layers.rotate(q, angles).astype(weights["embed"].dtype), cache, index)
 
         x += linear(attended.reshape(len(x), -1), w["self_attn.o_proj"])
         return (x + layers.mlp(x, w, config.rms_norm_eps), cache), None
@@ -237,8 +237,3 @@ def _frequencies(config: Config) -> np.ndarray:
         factor, low, high, context = config.llama3_rope
         frequencies *= np.interp(frequencies * context / (2 * np.pi), [low, high], [1 / factor, 1])
     return frequencies.astype(np.float32)
-
-
-def _rotate(x: jax.Array, angles: jax.Array) -> jax.Array:
-    cos, sin, (a, b) = jnp.cos(angles), jnp.sin(angles), jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)

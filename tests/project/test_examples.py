@@ -217,12 +217,13 @@ def test_random_weights_need_no_download(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("dtype", [FP32, *on_gpu(BF16)])
-def test_hybrid_matches_transformers(dtype):
+@pytest.mark.parametrize("model", ["kimi_linear", "deepseek_v3"])
+def test_latent_model_matches_transformers(model, dtype):
     """Two chunks of prefill and then decode, in pools full of NaN, beside an idle row."""
-    config = hybrid.Config()
+    config = models.DEEPSEEK_V3 if model == "deepseek_v3" else hybrid.Config()
     weights = hybrid.random_weights(config, dtype)
     memory = poisoned(hybrid.empty_memory(config, 32, 6, dtype))
-    texts = [prompt + forced for prompt, forced in RECORDED["kimi_linear"]["requests"]]
+    texts = [prompt + forced for prompt, forced in RECORDED[model]["requests"]]
     texts.insert(1, [])
     table, slots = np.random.default_rng(0).permutation(32).reshape(4, 8), np.array([4, -1, 0, 2])
     lens, logprobs = np.zeros(4, int), [[] for _ in texts]
@@ -248,7 +249,7 @@ def test_hybrid_matches_transformers(dtype):
     feed([30, 0, 1, 40], decoding=False)
     while any(counts := [int(n + 1 < len(text)) for n, text in zip(lens, texts, strict=True)]):
         feed(counts, decoding=True)
-    assert_agrees(np.concatenate(logprobs), "kimi_linear", dtype)
+    assert_agrees(np.concatenate(logprobs), model, dtype)
     assert jnp.isnan(memory.states[:, [1, 3, 5]]).all()
 
 

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from examples import llama
+from examples import hybrid, llama, mla
 
 # It has what Llama 3 has and SmolLM2 lacks. The short context puts channels in every rotary band.
 LLAMA3 = llama.Config(
@@ -20,6 +20,15 @@ LLAMA3 = llama.Config(
     head_dim=64,
     tie_word_embeddings=False,
     llama3_rope=(8.0, 1.0, 4.0, 64),
+)
+
+# Its heads fill a wide CTA. The short context puts channels on both sides of YaRN's ramp.
+DEEPSEEK_V3 = hybrid.Config(
+    layer_types=(hybrid.ATTENTION,) * 2,
+    num_attention_heads=20,
+    q_lora_rank=48,
+    yarn=mla.Yarn(original_max_position_embeddings=256),
+    rms_norm_eps=1e-6,
 )
 
 

@@ -1,0 +1,174 @@
+"""Writes the table of model families into the docs: `python -m scripts.model_table`.
+
+Each family lists its kinds of layer. Their calls are built here, and the library's own predicates
+say which back end serves each.
+"""
+
+import dataclasses
+import functools
+import pathlib
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from tabulate import tabulate
+
+import pallas_attn as pa
+from scripts import marks
+from scripts.support_table import unsupported
+
+PAGE = pathlib.Path(__file__).parents[1] / "docs/models.md"
+
+Calls = dict[str, Callable[[], Any]]  # By the name of the function.
+
+_REQUESTS = 8
+_TOKENS = 256
+_PAGES = 64
+
+
+def _zeros(*shape: int) -> Any:
+    return jnp.zeros(shape, jnp.bfloat16)
+
+
+def _ints(*shape: int) -> Any:
+    return jnp.zeros(shape, jnp.int32)
+
+
+def _paged_calls(cache: Callable[[], Any], heads: int, size: int, **options: Any) -> Calls:
+    def decode() -> Any:
+        batch = _ints(_REQUESTS, _PAGES), _ints(_REQUESTS)
+        return pa.paged_decode(_zeros(_REQUESTS, heads, size), cache(), *batch, **options)
+
+    def prefill() -> Any:
+        batch = _ints(_REQUESTS, _PAGES), _ints(_REQUESTS), _ints(_REQUESTS + 1)
+        return pa.paged_prefill(_zeros(_TOKENS, heads, size), cache(), *batch, **options)
+
+    return {"paged_decode": decode, "paged_prefill": prefill}
+
+
+@dataclasses.dataclass(frozen=True)
+class Grouped:
+    """A layer with an ordinary cache."""
+
+    heads: int
+    kv_heads: int
+    size: int
+    value_size: int | None = None
+    window: int | None = None
+    soft_cap: float | None = None
+    sinks: bool = False
+
+    def __str__(self) -> str:
+        sizes = f"{self.size}/{self.value_size}" if self.value_size else self.size
+        options = [f"`{name}`" for name in ("window", "soft_cap", "sinks") if getattr(self, name)]
+        return ", ".join([f"{self.heads}/{self.kv_heads} of {sizes}", *options])
+
+    def calls(self) -> Calls:
+        """Returns its calls."""
+        shape = _PAGES, 16, self.kv_heads, self.size, jnp.bfloat16
+        cache = functools.partial(pa.PagedKVCache.zeros, *shape, value_dim=self.value_size)
+        sinks = jnp.zeros(self.heads) if self.sinks else None
+        options = {"window": self.window, "soft_cap": self.soft_cap, "sinks": sinks}
+        return _paged_calls(cache, self.heads, self.size, **options)
+
+
+@dataclasses.dataclass(frozen=True)
+class Latent:
+    """A layer with a latent cache. `size` and `value_size` are those of an expanded head."""
+
+    heads: int
+    latent: int = 512
+    size: int = 192
+    value_size: int = 128
+
+    def __str__(self) -> str:
+        return f"{self.heads} on a latent of {self.latent}+64, or of {self.size}/{self.value_size}"
+
+    def calls(self) -> Calls:
+        """Returns its calls, absorbed and expanded."""
+        width = self.latent + 64
+        shape = _PAGES, 64, width, jnp.bfloat16
+        cache = functools.partial(pa.LatentCache.zeros, *shape, value_dim=self.latent)
+
+        def expanded() -> Any:
+            q, v = (_zeros(1, _TOKENS, self.heads, n) for n in (self.size, self.value_size))
+            return pa.prefill(q, q, v)
+
+        return _paged_calls(cache, self.heads, width, scale=0.1) | {"prefill": expanded}
+
+
+@dataclasses.dataclass(frozen=True)
+class Recurrent:
+    """A layer of KDA, or of Gated DeltaNet if its gate is `per_head`."""
+
+    key_heads: int
+    value_heads: int
+    per_head: bool = False
+
+    def __str__(self) -> str:
+        kind = "Gated DeltaNet" if self.per_head else "KDA"
+        return f"{kind} {self.key_heads}/{self.value_heads} of 128"
+
+    def calls(self) -> Calls:
+        """Returns its call in decode. Its prefill has no kernel to fall back from."""
+        heads = self.value_heads
+        gate = (heads,) if self.per_head else (heads, 128)
+
+        def decode() -> Any:
+            mixed_qkv = _zeros(_REQUESTS, (2 * self.key_heads + heads) * 128)
+            gates = _zeros(_REQUESTS, *gate), _zeros(_REQUESTS, heads)
+            pool = jnp.zeros((_REQUESTS, heads, 128, 128)), _ints(_REQUESTS)
+            weights: Any = {"A_log": jnp.zeros(heads), "dt_bias": jnp.zeros(gate)}
+            return pa.kda_packed_decode(mixed_qkv, *gates, *pool, **weights)
+
+        return {"kda_packed_decode": decode}
+
+
+FAMILIES: dict[str, list[Grouped | Latent | Recurrent]] = {
+    "Llama 3, Qwen3": [Grouped(32, 8, 128)],
+    "Mistral 7B": [Grouped(32, 8, 128, window=4096)],
+    "gpt-oss": [Grouped(64, 8, 64, sinks=True), Grouped(64, 8, 64, window=128, sinks=True)],
+    "Gemma 2": [Grouped(8, 4, 256, soft_cap=50.0), Grouped(8, 4, 256, window=4096, soft_cap=50.0)],
+    "Gemma 4": [Grouped(8, 4, 512), Grouped(8, 4, 256, window=512)],
+    "MiMo V2 Flash": [Grouped(64, 4, 192, 128), Grouped(64, 8, 192, 128, window=129, sinks=True)],
+    "DeepSeek V3, R1": [Latent(128)],
+    "Kimi K2": [Latent(64)],
+    "GLM (`glm4_moe_lite`)": [Latent(20, size=256, value_size=256)],
+    "Mistral Small 4": [Latent(32, latent=256, size=128)],
+    "Kimi Linear, Ling 3.0 Flash": [Latent(32), Recurrent(32, 32)],
+    "Qwen3-Next": [Grouped(16, 2, 256), Recurrent(16, 32, per_head=True)],
+}
+
+
+def calls_of(family: str) -> list[tuple[str, Callable[[], Any]]]:
+    """Returns every call of a family's layers, each with its function's name."""
+    return [call for layer in FAMILIES[family] for call in layer.calls().items()]
+
+
+def _served_by(family: str, *kernels: str) -> str:
+    """Names the back ends that a family's calls get, on a card that has the given kernels."""
+    chosen = []
+    for _, call in calls_of(family):
+        reasons: Any = unsupported(call)
+        chosen.append(next((x.title() for x in kernels if reasons[x] is None), "XLA"))
+    return ", ".join(dict.fromkeys(chosen))
+
+
+def render() -> str:
+    """Returns the table."""
+    rows = []
+    for family, layers in FAMILIES.items():
+        names = dict.fromkeys(f"`{name}`" for name, _ in calls_of(family))
+        served = _served_by(family, "mosaic", "triton"), _served_by(family, "triton")
+        rows.append((family, "; ".join(map(str, layers)), ", ".join(names), *served))
+    headers = "Family", "Heads of its layers", "Calls", "On Hopper", "On other GPUs"
+    return tabulate(rows, headers, tablefmt="github") + "\n"
+
+
+def current_page() -> str:
+    """Returns the page, with the table between its markers."""
+    return marks.fill(PAGE.read_text(), "models", render())
+
+
+if __name__ == "__main__":
+    PAGE.write_text(current_page())
