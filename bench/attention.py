@@ -25,12 +25,34 @@ class Attention(Case):
       dtype: The queries', and the cache's unless that is FP8.
       fp8: The scales of an FP8 cache, if it is one.
       vectorized: The form of V, if the cache has that layout and not "NHD".
+      value_dim: The size of a value, if it is not `head_dim`.
+      latent: Whether the cache is a latent one, whose values are the first channels of its keys.
     """
 
     page_size: int | None
     dtype: Any = jnp.bfloat16
     fp8: Literal["per-token scales", "no scales"] | None = None
     vectorized: Literal["plain V", "transposed V"] | None = None
+    value_dim: int | None = None
+    latent: bool = False
+
+    @property
+    def shape(self) -> str:
+        """Such as "16 heads on a latent of 512+64"."""
+        if self.latent:
+            rotary = self.head_dim - self.value_size
+            return f"{self.heads[0]} heads on a latent of {self.value_size}+{rotary}"
+        return super().shape + (f"/{self.value_dim}" if self.value_dim else "")
+
+    @property
+    def value_size(self) -> int:
+        """The channels of a value."""
+        return self.value_dim or self.head_dim
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """What a call needs beside its arrays. This scale keeps the logits near unit variance."""
+        return {"scale": self.head_dim**-0.5} if self.latent else {}
 
     @property
     def memory(self) -> str:
@@ -46,32 +68,37 @@ class Attention(Case):
         """The bytes of one token's keys, values and scales."""
         itemsize = 1 if self.fp8 else jnp.dtype(self.dtype).itemsize
         scale_bytes = 4 if self.fp8 == "per-token scales" else 0
-        return 2 * self.heads[1] * (self.head_dim * itemsize + scale_bytes)
+        sizes = [self.head_dim] if self.latent else [self.head_dim, self.value_size]
+        return self.heads[1] * sum(size * itemsize + scale_bytes for size in sizes)
 
-    def random_cache(self, num_pages: int, page_size: int) -> pa.PagedKVCache:
+    def random_cache(self, num_pages: int, page_size: int) -> Any:
         """Returns unit-normal keys and values, with any scales between 0.5 and 1.5."""
         dtype = jnp.dtype(FP8 if self.fp8 else self.dtype)
+        has_scales = self.fp8 == "per-token scales"
+
+        def scales(seed: int, *shape: int) -> jax.Array | None:
+            key = jax.random.key(seed, impl="rbg")
+            return jax.random.uniform(key, shape, jnp.float32, 0.5, 1.5) if has_scales else None
+
+        if self.latent:
+            rows = normal(1, (num_pages, page_size, self.head_dim), dtype)
+            return pa.LatentCache(rows, self.value_dim, scales(3, num_pages, page_size))
+
+        num_heads = self.heads[1]
         zeros = functools.partial(
             pa.PagedKVCache.zeros,
             layout="vectorized" if self.vectorized else "NHD",
-            per_token_scales=self.fp8 == "per-token scales",
+            value_dim=self.value_dim,
         )
-        num_heads = self.heads[1]
         like = jax.eval_shape(lambda: zeros(num_pages, page_size, num_heads, self.head_dim, dtype))
         v_shape = like.v.shape
         if self.vectorized == "transposed V":
             vector = 16 // dtype.itemsize
-            v_shape = num_pages, num_heads, page_size // vector, self.head_dim, vector
-
-        def scales(seed: int) -> jax.Array | None:
-            if like.k_scale is None:
-                return None
-            key = jax.random.key(seed, impl="rbg")
-            return jax.random.uniform(key, like.k_scale.shape, jnp.float32, 0.5, 1.5)
-
+            v_shape = num_pages, num_heads, page_size // vector, self.value_size, vector
         k = normal(1, like.k.shape, dtype)
         v = normal(2, v_shape, dtype)
-        return pa.PagedKVCache(k, v, scales(3), scales(4), like.layout)
+        k_scale, v_scale = (scales(seed, num_pages, num_heads, page_size) for seed in (3, 4))
+        return pa.PagedKVCache(k, v, k_scale, v_scale, like.layout)
 
 
 def ours(run: Callable[..., Any], *steps: Any) -> dict[str, Contender]:

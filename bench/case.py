@@ -60,9 +60,12 @@ class Case(abc.ABC):
     @property
     def name(self) -> str:
         """What tells the case from all others."""
-        return (
-            f"{self.work}; heads {self.heads[0]}/{self.heads[1]} of {self.head_dim}, {self.memory}"
-        )
+        return f"{self.work}; {self.shape}, {self.memory}"
+
+    @property
+    def shape(self) -> str:
+        """The heads, in words."""
+        return f"heads {self.heads[0]}/{self.heads[1]} of {self.head_dim}"
 
     @property
     def label(self) -> str:

@@ -15,13 +15,14 @@ from bench.case import Contender, count
 from bench.data import normal
 
 _MAX_GATHER_BYTES = 4 * 2**30
+_MOST_ROWS_BOUND_BY_MEMORY = 128
 
 
 class Inputs(NamedTuple):
     """The arguments of `paged_decode`."""
 
     q: jax.Array
-    cache: pa.PagedKVCache
+    cache: Any
     page_table: jax.Array
     kv_lens: jax.Array
 
@@ -40,7 +41,10 @@ class Decode(attention.Attention):
     q_len: int = 1
     table_tokens: int = 0
 
-    workload = "decode"
+    @property
+    def workload(self) -> str:
+        """A latent cache has other kernels, and other peers."""
+        return "latent decode" if self.latent else "decode"
 
     @property
     def work(self) -> str:
@@ -62,6 +66,14 @@ class Decode(attention.Attention):
         """The bytes of keys, values and scales that attention must read."""
         return sum(self.lens) * self.token_bytes
 
+    @property
+    def flops(self) -> int | None:
+        """Only a latent cache is read by so many rows that their matmuls can take longer."""
+        rows = self.q_len * self.heads[0]
+        if not self.latent or rows <= _MOST_ROWS_BOUND_BY_MEMORY:
+            return None
+        return 2 * sum(self.lens) * rows * (self.head_dim + self.value_size)
+
     def inputs(self) -> Inputs:
         """The pool holds the live pages and no others."""
         pages = -(-np.array(self.lens) // self.page_size)
@@ -74,18 +86,23 @@ class Decode(attention.Attention):
 
     def reference(self, inputs: Inputs) -> jax.Array:
         """The XLA back end."""
-        return _ours(inputs._replace(q=inputs.q.astype(jnp.float32)), backend="xla")
+        return _ours(inputs._replace(q=inputs.q.astype(jnp.float32)), backend="xla", **self.options)
 
     def contenders(self) -> dict[str, Contender | str]:
         """Ours in several forms, the peers, and a plain read."""
+        ours = functools.partial(_ours, **self.options)
         found: dict[str, Contender | str] = {
-            **attention.ours(_ours),
-            "planned": Contender(_planned),
-            "num_splits=1": Contender(functools.partial(_ours, num_splits=1)),
-            "num_splits=8": Contender(functools.partial(_ours, num_splits=8)),
+            **attention.ours(ours),
+            "planned": Contender(functools.partial(_planned, **self.options)),
+            "num_splits=1": Contender(functools.partial(ours, num_splits=1)),
+            "num_splits=8": Contender(functools.partial(ours, num_splits=8)),
             "read": floors.read(self.live_bytes),
         }
-        if self.vectorized:
+        if self.flops:
+            found["matmul"] = floors.matmul(self.flops)
+        if self.latent:
+            found["FlashInfer"] = flashinfer.latent_contender(self, _latent_arrays, self._unpack)
+        if self.vectorized or self.value_dim or self.head_dim > 256:
             return found
 
         found["FlashInfer"] = flashinfer.contender(_for_flashinfer, self._unpack)
@@ -111,14 +128,18 @@ def _for_flashinfer(inputs: Inputs) -> flashinfer.Arrays:
     return flashinfer.convert(*inputs, q_lens=inputs.q.shape[1])
 
 
+def _latent_arrays(inputs: Inputs) -> flashinfer.Arrays:
+    return flashinfer.convert_latent(*inputs, q_lens=inputs.q.shape[1])
+
+
 def _ours(inputs: Inputs, **options: Any) -> jax.Array:
     return pa.paged_decode(*inputs, **options)
 
 
-def _planned(inputs: Inputs) -> jax.Array:
+def _planned(inputs: Inputs, **options: Any) -> jax.Array:
     q, cache, table, lens = inputs
     plan = pa.plan_decode(lens, cache, num_q_heads=q.shape[2], q_len=q.shape[1])
-    return pa.paged_decode(q, cache, table, plan)
+    return pa.paged_decode(q, cache, table, plan, **options)
 
 
 def _gather(inputs: Inputs) -> tuple[jax.Array, ...]:

@@ -15,6 +15,7 @@ import numpy as np
 
 import pallas_attn as pa
 from bench import pytorch
+from bench.attention import Attention
 from bench.case import Contender
 
 _WORKSPACE_BYTES = 2**29
@@ -25,7 +26,7 @@ class Arrays(NamedTuple):
     """A batch in FlashInfer's form. It serves as JAX's arrays, and then as PyTorch's."""
 
     q: Any  # [N, Hq, D]
-    kv: Any  # [pages, 2, page size, Hkv, D]
+    kv: Any  # [pages, 2, page size, Hkv, D], or a latent's [pages, page size, W]
     scales: Any  # The same without D, or None.
     page_table: Any
     kv_lens: Any
@@ -42,6 +43,12 @@ def convert(q: Any, cache: pa.PagedKVCache, table: Any, kv_lens: Any, q_lens: An
     return Arrays(q.reshape(-1, *q.shape[-2:]), kv, scales, table, kv_lens, q_lens)
 
 
+def convert_latent(q: Any, cache: Any, table: Any, kv_lens: Any, q_lens: Any) -> Arrays:
+    """Takes a latent cache's rows as they are."""
+    q_lens = jnp.full(len(table), q_lens, jnp.int32)
+    return Arrays(q.reshape(-1, *q.shape[-2:]), cache.rows, None, table, kv_lens, q_lens)
+
+
 def contender(
     prepare: Callable[[Any], Arrays],
     unpack: Callable[[Any], Any] = lambda out: out,
@@ -49,10 +56,41 @@ def contender(
     window: int | None = None,
 ) -> Contender | str:
     """Returns the column, or why there is none."""
-    if why := pytorch.obstacle("flashinfer", "flashinfer-python"):
-        return why
-    settings = functools.partial(_settings, window=window)
-    return Contender(settings, prepare, unpack, role="peer", in_pytorch=True)
+    return _column(functools.partial(_settings, window=window), prepare, unpack)
+
+
+def latent_contender(
+    case: Attention,
+    prepare: Callable[[Any], Arrays],
+    unpack: Callable[[Any], Any] = lambda out: out,
+) -> Contender | str:
+    """Returns the column of a case on a latent cache."""
+    if case.fp8:
+        return "takes no FP8 latent with a scale for each token"
+
+    def settings(arrays: Arrays) -> dict[str, pytorch.Planner]:
+        plan = functools.partial(
+            _Batch(arrays, None).latent, case.value_size, case.options["scale"]
+        )
+        return {f"MLA, {x.upper()}": functools.partial(plan, x) for x in ("fa2", "fa3")}
+
+    return _column(settings, prepare, unpack)
+
+
+def expanded_contender(prepare: Callable[[Any], tuple[Any, ...]]) -> Contender | str:
+    """Returns the column of one prompt whose dense q, k and v differ in size, and its length."""
+
+    def plan(q: Any, k: Any, v: Any, lens: Any) -> Callable[..., Any]:
+        batch = _Batch(Arrays(q[0], None, None, None, lens, lens), None)
+        kernel = batch.ragged(k.shape[2], k.shape[3], v.shape[3])
+        return lambda dense: kernel(*(x[0] for x in dense[:3]))
+
+    return _column(lambda dense: {"FA3, contiguous": functools.partial(plan, *dense)}, prepare)
+
+
+def _column(settings: Callable[..., Any], *steps: Any) -> Contender | str:
+    why = pytorch.obstacle("flashinfer", "flashinfer-python")
+    return why or Contender(settings, *steps, role="peer", in_pytorch=True)
 
 
 Kernel = Callable[[Arrays], Any]
@@ -100,7 +138,7 @@ class _Batch:
 
     @property
     def page_size(self) -> int:
-        return self.arrays.kv.shape[2]
+        return self.arrays.kv.shape[1 if self.arrays.kv.ndim == 3 else 2]
 
     @property
     def causal(self) -> bool:
@@ -134,10 +172,31 @@ class _Batch:
         return run
 
     def contiguous(self) -> Kernel:
+        kernel = self.ragged(*self._shape[1:], self._shape[-1])
+        return lambda x: kernel(x.q, *x.kv[0])
+
+    def ragged(self, num_kv_heads: int, head_dim: int, value_dim: int) -> Callable[..., Any]:
+        """Returns FA3 as a function of packed q, k and v."""
         wrapper = self._library.BatchPrefillWithRaggedKVCacheWrapper(self._workspace, backend="fa3")
         offsets = map(self._offsets, (self.q_lens, self.kv_lens))
-        wrapper.plan(*offsets, *self._shape, window_left=self._window_left, **self._options)
-        return lambda x: wrapper.run(x.q, *x.kv[0], enable_pdl=True)
+        sizes = self.arrays.q.shape[1], num_kv_heads, head_dim, value_dim
+        wrapper.plan(*offsets, *sizes, window_left=self._window_left, **self._options)
+        return functools.partial(wrapper.run, enable_pdl=True)
+
+    def latent(self, value_dim: int, scale: float, backend: str) -> Kernel:
+        mla = self._library.mla
+        _, num_heads, width = self.arrays.q.shape
+        wrapper = mla.BatchMLAPagedAttentionWrapper(self._workspace, backend=backend)
+        wrapper.plan(
+            metadata=mla.MLAPlanMetadata.csr(*self._page_lists(), self.arrays.kv_lens),
+            num_heads=num_heads,
+            head_dim_ckv=value_dim,
+            head_dim_kpe=width - value_dim,
+            page_size=self.page_size,
+            sm_scale=scale,
+            **self._options,
+        )
+        return lambda x: wrapper.run(query=x.q, kv_cache=x.kv)
 
     def persistent(self) -> Kernel:
         wrapper, lens = self._library.BatchAttention(), self.arrays.kv_lens
@@ -189,7 +248,8 @@ class _Batch:
     @property
     def _options(self) -> dict[str, Any]:
         q, kv = self.arrays[:2]
-        return {"causal": self.causal, "q_data_type": q.dtype, "kv_data_type": kv.dtype}
+        kv_dtype = q.dtype if kv is None else kv.dtype
+        return {"causal": self.causal, "q_data_type": q.dtype, "kv_data_type": kv_dtype}
 
     def _page_lists(self) -> tuple[Any, Any, Any]:
         """Returns the offsets of each request's queries and pages, and the pages."""

@@ -18,6 +18,7 @@ _LLAMA: dict[str, Any] = {"heads": (32, 8), "head_dim": 128, "page_size": 16}
 _QWEN2: dict[str, Any] = {"heads": (28, 4), "head_dim": 128, "page_size": 16}
 _GPT_OSS: dict[str, Any] = {"heads": (64, 8), "head_dim": 64, "page_size": 16}
 _QWEN3_NEXT: dict[str, Any] = {"heads": (16, 2), "head_dim": 256, "page_size": 16}
+_MLA: dict[str, Any] = {"head_dim": 576, "value_dim": 512, "latent": True, "page_size": 64}
 _KIMI: dict[str, Any] = {"heads": (32, 32), "head_dim": 128}
 
 
@@ -159,7 +160,49 @@ _BACKENDS: list[Case] = [
     ),
 ]
 
-GROUPS = {"headline": _HEADLINE, "shapes": _SHAPES, "backends": _BACKENDS}
+
+def _latent(heads: int, *lens: int, **fields: Any) -> Decode:
+    return Decode(lens=lens, heads=(heads, 1), **_MLA | fields)
+
+
+def _long_prompt(**fields: Any) -> Prefill:
+    return Prefill(requests=((4096, 4096),), page_size=None, **fields)
+
+
+_UNEVEN = (131072, *[1024] * 63)
+
+# Latent attention, and the head sizes of the models that have it and of Gemma 4.
+_LATENT: list[Case] = [
+    _latent(16, 4096, target=9),
+    _latent(16, 32768, target=22),
+    _latent(16, *[4096] * 16, target=32),
+    _latent(16, *[4096] * 128, target=205),
+    _latent(16, *_UNEVEN, target=86),
+    _latent(16, *[4096] * 128, fp8="per-token scales", target=130),
+    _latent(128, 4096, target=14),
+    _latent(128, *[4096] * 16, target=44),
+    _latent(128, *[4096] * 128, target=240),
+    _latent(128, *[4096] * 128, q_len=2, target=435),
+    _latent(128, *_UNEVEN, target=110),
+    _long_prompt(heads=(128, 128), head_dim=192, value_dim=128, target=980),
+    _long_prompt(heads=(32, 4), head_dim=512, target=1100),
+    Prefill(requests=((512, 8192),), heads=(16, 1), **_MLA),
+    _latent(128, *[4096] * 128, fp8="per-token scales"),
+    _even(16, 4096, heads=(32, 4), head_dim=512),
+    _even(16, 4096, heads=(64, 4), head_dim=192, value_dim=128),
+    *_with_columns(
+        ("ours", "backend=triton"),
+        _latent(32, *[4096] * 16),
+        Prefill(requests=((512, 8192),), heads=(32, 1), **_MLA),
+    ),
+    *(
+        _latent(heads, *log_normal(size, 4096))
+        for heads in (8, 32, 64, 96)
+        for size in (4, 48, 130)
+    ),
+]
+
+GROUPS = {"headline": _HEADLINE, "shapes": _SHAPES, "latent": _LATENT, "backends": _BACKENDS}
 
 # For a machine with no GPU.
 SMALL: list[Case] = [
@@ -169,6 +212,7 @@ SMALL: list[Case] = [
     *_with_columns(
         ("ours", "FlashInfer", "XLA gather"),
         _even(4, 256),
+        _latent(12, 300, 70),
         _drafts(2003, *[57] * 7),
         replace(_sparse(2), selected=67, keys=1000),
     ),

@@ -18,7 +18,7 @@ class Inputs(NamedTuple):
     """The arguments of `paged_prefill`."""
 
     q: jax.Array
-    cache: pa.PagedKVCache
+    cache: Any
     page_table: jax.Array
     kv_lens: jax.Array
     cu_q_lens: jax.Array
@@ -35,7 +35,10 @@ class Prefill(attention.Attention):
     requests: tuple[tuple[int, int], ...]
     window: int | None = None
 
-    workload = "prefill"
+    @property
+    def workload(self) -> str:
+        """A latent cache has other kernels, and other peers."""
+        return "latent prefill" if self.latent else "prefill"
 
     @property
     def work(self) -> str:
@@ -64,7 +67,7 @@ class Prefill(attention.Attention):
     @property
     def flops(self) -> int:
         """Counts both matmuls, on visible keys alone."""
-        return 4 * int(self._seen.sum()) * self.heads[0] * self.head_dim
+        return 2 * int(self._seen.sum()) * self.heads[0] * (self.head_dim + self.value_size)
 
     @property
     def live_bytes(self) -> int:
@@ -104,7 +107,12 @@ class Prefill(attention.Attention):
             found |= attention.ours(_dense, _padded, packed)
         else:
             found |= attention.ours(self._paged)
-        if self.vectorized:
+        if self.latent:
+            found["FlashInfer"] = flashinfer.latent_contender(self, _latent_arrays)
+        if self.vectorized or self.latent or self.head_dim > 256:
+            return found
+        if self.value_dim:
+            found["FlashInfer"] = flashinfer.expanded_contender(_padded)
             return found
 
         found["FlashInfer"] = flashinfer.contender(_for_flashinfer, window=self.window)
@@ -117,6 +125,7 @@ class Prefill(attention.Attention):
         return found
 
     def _paged(self, inputs: Inputs, **options: Any) -> jax.Array:
+        options |= self.options
         return pa.paged_prefill(*inputs, window=self.window, **options)
 
 
@@ -161,6 +170,10 @@ def _apart(inputs: Inputs) -> tuple[Any, ...]:
 def _two_calls(apart: tuple[Any, ...]) -> list[jax.Array]:
     cache, (chunk, *prompt), (rows, *others) = apart
     return [pa.paged_prefill(chunk, cache, *prompt), pa.paged_decode(rows, cache, *others)]
+
+
+def _latent_arrays(inputs: Inputs) -> flashinfer.Arrays:
+    return flashinfer.convert_latent(*inputs[:4], q_lens=jnp.diff(inputs.cu_q_lens))
 
 
 def _for_flashinfer(inputs: Inputs) -> flashinfer.Arrays:

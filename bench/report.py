@@ -16,7 +16,7 @@ RESULTS = ROOT / "bench/results"
 CHART = ROOT / "docs/speed.svg"
 
 _LIBRARIES = ("cuDNN", "FlashInfer", "FLA")
-_RACED_GROUPS = ("headline", "shapes")
+_RACED_GROUPS = ("headline", "shapes", "latent")
 
 
 def path(name: str) -> pathlib.Path:
