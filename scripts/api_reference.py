@@ -13,7 +13,7 @@ from scripts import marks
 PAGE = pathlib.Path(__file__).parents[1] / "docs/api.md"
 
 _TOPICS = {
-    "The cache": r"PagedKVCache.*|append_kv|token_.*",
+    "The cache": r"PagedKVCache.*|append_kv|LatentCache.*|append_latent|token_.*",
     "Decode": r"paged_decode|plan_decode|DecodePlan.*|sparse_decode|merge_states",
     "Prefill": r"paged_prefill|prefill",
     "KDA": r"kda_.*",
@@ -38,7 +38,8 @@ def public() -> Iterator[tuple[str, Any]]:
 
 def signature(name: str, value: Any) -> str:
     """Returns how to call `value`, with no annotations. A private constructor is left out."""
-    if isinstance(value, property) or (inspect.isclass(value) and value is not pa.PagedKVCache):
+    is_cache = value in (pa.PagedKVCache, pa.LatentCache)
+    if isinstance(value, property) or (inspect.isclass(value) and not is_cache):
         return name
     parameters = inspect.signature(value).parameters.values()
     return name + str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))

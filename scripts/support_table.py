@@ -52,17 +52,19 @@ def _attention(
     tokens: int = 1,
     layout: Any = "NHD",
 ) -> Any:
-    k, v = (
-        pa.PagedKVCache.zeros(4, page, 2, n, kv or q, layout=layout)
-        for n in (size, value_size or size)
-    )
-    cache = pa.PagedKVCache(k.k, v.v, layout=layout)
+    cache: Any
+    if layout == "latent":
+        cache = pa.LatentCache.zeros(4, page, size, q, value_dim=value_size)
+    else:
+        cache = pa.PagedKVCache.zeros(
+            4, page, 2, size, kv or q, layout=layout, value_dim=value_size
+        )
     queries, table, lens = jnp.zeros((1, tokens, 14, size), q), [[0]], [1]
     if function == "decode":
-        return pa.paged_decode(queries, cache, table, lens)  # type: ignore[call-overload]
+        return pa.paged_decode(queries, cache, table, lens, scale=1.0)  # type: ignore[call-overload]
     if function == "prefill":
-        return pa.paged_prefill(queries[0], cache, table, lens, [0, 1])  # type: ignore[call-overload]
-    return pa.sparse_decode(queries[:, 0], cache, table, table)  # type: ignore[call-overload]
+        return pa.paged_prefill(queries[0], cache, table, lens, [0, 1], scale=1.0)  # type: ignore[call-overload]
+    return pa.sparse_decode(queries[:, 0], cache, table, table, scale=1.0)  # type: ignore[call-overload]
 
 
 def _merge(size: int) -> Any:
@@ -98,11 +100,19 @@ def _calls() -> dict[str, list[Callable[[], Any]]]:
         "Either, with an FP8 cache": each(q=[jnp.bfloat16, jnp.float16], kv=jnp.float8_e4m3fn),
         "float32 queries": each(q=jnp.float32, kv=[jnp.float32, jnp.bfloat16, jnp.float8_e4m3fn]),
         "Any other pair of dtypes": each(kv=[jnp.float16, jnp.float32]),
-        "Head size 64, 128 or 256": each(size=[64, 128, 256]),
-        "Other head sizes up to 512, such as 80 and 96": each(size=[1, 80, 96, 512]),
+        "Head size 64, 128, 256 or 512": each(size=[64, 128, 256, 512]),
+        "Keys of 192 with values of 128": each(size=192, value_size=[128]),
+        "Other head sizes up to 512, such as 80 and 96": each(size=[1, 80, 96, 192]),
         "Head size past 512, or past 256 in float32": each(size=[513])
         + each(size=[257], q=jnp.float32),
-        "Unequal head sizes for K and V": each(value_size=[64, 256]),
+        "Other unequal head sizes for K and V": each(value_size=[64, 256]),
+        "A latent of 512+64, 512+0 or 256+64": each(
+            layout="latent", size=[576, 512], value_size=512
+        )
+        + each(layout="latent", size=[320], value_size=256),
+        "Any other latent of up to 512, or 256 in float32": each(
+            layout="latent", size=[80, 112], value_size=80
+        ),
         'Every layout but `"vectorized"`': each(
             layout=["NHD", "HND", "heads_first", "interleaved"]
         ),
@@ -114,7 +124,7 @@ def _calls() -> dict[str, list[Callable[[], Any]]]:
         "Other pages, in `sparse_decode`": each("sparse", page=[1, 8, 100]),
         "`paged_decode` of up to 8 tokens per request": each("decode", tokens=[1, 8]),
         "`paged_decode` of more": each("decode", tokens=[9, 100]),
-        "`merge_states` with D of 64, 128 or 256": sizes(_merge, 64, 128, 256),
+        "`merge_states` with D of 64, 128, 256 or 512": sizes(_merge, 64, 128, 256, 512),
         "`merge_states` with any other D": sizes(_merge, 1, 80, 4096),
         "KDA decode with K and V of 64, 128 or 256": sizes(_kda, 64, 128, 256),
         "KDA decode with other sizes up to 1024": sizes(_kda, 1, 96, 1024),
