@@ -72,7 +72,7 @@ def latent_contender(
         plan = functools.partial(
             _Batch(arrays, None).latent, case.value_size, case.options["scale"]
         )
-        return {f"MLA, {x.upper()}": functools.partial(plan, x) for x in ("fa2", "fa3")}
+        return {f"{x.upper()}, MLA": functools.partial(plan, x) for x in ("fa2", "fa3")}
 
     return _column(settings, prepare, unpack)
 

@@ -43,9 +43,9 @@ from pallas_attn.ops.decode.schedule import DecodeSchedule, DecodeSplit, StreamK
 from pallas_attn.parts.mosaic import epilogue, loops, pages, registers, selected, swap_ab, wide
 from pallas_attn.parts.mosaic.consumer import Consumer, SoFar
 from pallas_attn.parts.mosaic.converter import convert
-from pallas_attn.parts.mosaic.halves import Packed
 from pallas_attn.parts.mosaic.launch import launch, run_roles
 from pallas_attn.parts.mosaic.mask import Mask, RangeMask, SelectionMask
+from pallas_attn.parts.mosaic.packed import Packed
 from pallas_attn.parts.mosaic.pages import PageSource
 from pallas_attn.parts.mosaic.ring import swizzled
 from pallas_attn.parts.mosaic.rows import prefetch_rows, read_in_each_warp

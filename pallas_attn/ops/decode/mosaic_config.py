@@ -16,7 +16,7 @@ PERSISTENT = True  # One wave of CTAs serves any batch.
 _PLAIN = Registers(consumer=256, producer=256)
 _WITH_CONVERTER = Registers(consumer=256, producer=80, converter=168)
 _WIDE = Registers(consumer=240, follower=184, producer=80)
-_WIDE_WITH_CONVERTER = Registers(consumer=232, follower=160, producer=56, converter=64)
+_WIDE_WITH_CONVERTER = Registers(consumer=240, follower=160, producer=48, converter=64)
 
 _MAX_Q_LEN = 8
 

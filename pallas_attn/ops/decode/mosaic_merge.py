@@ -26,9 +26,9 @@ from pallas_attn.attention.splits import MergeJob
 from pallas_attn.core.integers import divide, within
 from pallas_attn.ops.decode.schedule import DecodeSchedule, SplitKV, Tables
 from pallas_attn.parts.mosaic import config
-from pallas_attn.parts.mosaic.halves import UNIT_CHANNELS, Packed
 from pallas_attn.parts.mosaic.launch import launch_in_place
 from pallas_attn.parts.mosaic.merge import MAX_BATCH, RowBlock, declare_warp_states, fold_by_warps
+from pallas_attn.parts.mosaic.packed import UNIT_CHANNELS, Packed
 from pallas_attn.parts.mosaic.rows import read_in_each_warp
 from pallas_attn.parts.mosaic.versions import store_small
 
@@ -146,8 +146,8 @@ def merge_partials(
 def _some_channels(acc_gmem: Any, channels: Any) -> Any:
     if not isinstance(acc_gmem, Packed):
         return acc_gmem.at[:, :, channels]
-    halves, units = acc_gmem
-    return Packed(halves.at[:, :, channels], units.at[lax.div(channels.start, UNIT_CHANNELS)])
+    values, units = acc_gmem
+    return Packed(values.at[:, :, channels], units.at[lax.div(channels.start, UNIT_CHANNELS)])
 
 
 @dataclasses.dataclass(frozen=True)

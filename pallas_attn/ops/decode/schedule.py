@@ -118,7 +118,7 @@ class StreamK:
     @property
     def max_kv_len(self) -> int:
         """Lengths are clamped to this, so that no position on the line overflows int32."""
-        spare = (2 + 2 * self.batch.split_cost) * self.num_workers
+        spare = (2 + 2 * self.batch.split_cost) * self.num_workers  # Shares are rounded up.
         tiles = (INT32_MAX - spare) // self.batch.size - SURCHARGE
         return min(tiles * self.batch.block_kv, MAX_TOKENS)
 
@@ -169,7 +169,8 @@ class StreamK:
             longest = None if tables.longest is None else tables.longest[()]
             share = self._share(tables.starts[self.batch.size], lambda: longest)
             line = _Line(share, tables.starts.__getitem__, tables.first_requests.__getitem__)
-        return self._even_if_cheaper(line, longest) if self.batch.split_cost else line
+        may_gain = self.batch.split_cost and self.batch.size > 1
+        return self._even_if_cheaper(line, longest) if may_gain else line
 
     def _add_up(self, kv_lens: Any, read_all: ReadAll) -> tuple[_Line, Any]:
         """Returns the line of a batch that has no tables, and the tiles of its longest request."""
@@ -212,7 +213,7 @@ class StreamK:
             room = longest + SURCHARGE
             share = ceil_div(size, self.num_workers) * room
             saved = self.batch.split_cost + SURCHARGE
-        is_even = (share <= line.share + saved) & (size > 1)
+        is_even = share <= line.share + saved
 
         def first_request_of(worker: jax.Array) -> jax.Array:
             return lax.cond(

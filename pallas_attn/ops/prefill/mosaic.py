@@ -262,7 +262,7 @@ class _PrefillCta:
             def skip() -> None:
                 loops.skip(self._stream, self._tiles(split, step), split.num_tiles)
 
-            if self.config.num_consumers == 1:  # Every item has a row.
+            if self.config.wide:  # Its one block of an item always has a row.
                 return attend()
             first_row = split.first_row + self.block * WGMMA_M
             lax.cond(first_row < split.request.q_len * schedule.group, attend, skip)

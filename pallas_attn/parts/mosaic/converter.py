@@ -44,21 +44,21 @@ def convert(stream: Stream, tile: Tile) -> None:
         fp8_smem = loaded.take(tile.step)
         if tile.size * slab.width <= most_elements:
             fp8 = plgpu.load(fp8_smem, layout=registers.CONVERTING)
-            halves_smem, filled = converted.reserve(tile.step)
-            halves_smem[...] = fp8.astype(jnp.float16)
+            fp16_smem, filled = converted.reserve(tile.step)
+            fp16_smem[...] = fp8.astype(jnp.float16)
         else:
-            halves_smem, filled = converted.reserve(tile.step)
-            _convert_in_parts(fp8_smem, halves_smem, most_elements)
+            fp16_smem, filled = converted.reserve(tile.step)
+            _convert_in_parts(fp8_smem, fp16_smem, most_elements)
         if slab == stream.slabs[0]:
             _prepare_scales(stream, tile, loaded.stage(tile.step))
         if slab.is_value:
-            pl.when(tile.has_dead_keys())(functools.partial(clear_dead_values, tile, halves_smem))
+            pl.when(tile.has_dead_keys())(functools.partial(clear_dead_values, tile, fp16_smem))
         plgpu.commit_smem()
         plgpu.barrier_arrive(filled)
         loaded.free(tile.step)
 
 
-def _convert_in_parts(fp8_smem: Any, halves_smem: Any, elements: int) -> None:
+def _convert_in_parts(fp8_smem: Any, fp16_smem: Any, elements: int) -> None:
     keys, channels = fp8_smem.shape
     width = min(elements // _PART_KEYS, channels)
     across = channels // width
@@ -68,7 +68,7 @@ def _convert_in_parts(fp8_smem: Any, halves_smem: Any, elements: int) -> None:
         first_key = lax.div(i, across) * _PART_KEYS
         part = pl.ds(first_key, _PART_KEYS), pl.ds(lax.rem(i, across) * width, width)
         fp8 = plgpu.load(fp8_smem.at[part], layout=registers.CONVERTING)
-        halves_smem[part] = fp8.astype(jnp.float16)
+        fp16_smem[part] = fp8.astype(jnp.float16)
 
 
 def _prepare_scales(stream: Stream, tile: Tile, stage: jax.Array) -> None:

@@ -9,7 +9,7 @@ from jax import lax
 
 from pallas_attn.attention import softmax
 from pallas_attn.attention.softmax import State
-from pallas_attn.parts.mosaic.halves import UNIT_CHANNELS, Packed, pack
+from pallas_attn.parts.mosaic.packed import UNIT_CHANNELS, Packed, pack
 from pallas_attn.parts.mosaic.registers import WGMMA, spread
 from pallas_attn.parts.mosaic.rows import gather_rows, scatter_rows
 

@@ -19,7 +19,7 @@ from pallas_attn.attention import softmax
 from pallas_attn.attention.softmax import State
 from pallas_attn.core.integers import cdiv, ceil_div
 from pallas_attn.parts.mosaic import registers
-from pallas_attn.parts.mosaic.halves import Packed
+from pallas_attn.parts.mosaic.packed import Packed
 from pallas_attn.parts.mosaic.versions import store_small
 
 MAX_BATCH = 16  # The most parts that a thread loads at once.
@@ -65,7 +65,7 @@ class RowBlock:
 
         acc, row_max, row_sum = map(load, refs)
         if isinstance(acc, Packed):
-            acc = acc.halves.astype(jnp.float32) * self.spread(acc.units, acc.halves)
+            acc = acc.values.astype(jnp.float32) * self.spread(acc.units, acc.values)
         return State(acc, row_max, row_sum)
 
     def spread(self, x: jax.Array, like: jax.Array) -> jax.Array:

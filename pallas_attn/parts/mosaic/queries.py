@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn.core.checks import FLOAT32_TINY
-from pallas_attn.parts.mosaic.halves import power_of_two
+from pallas_attn.parts.mosaic.packed import power_of_two
 from pallas_attn.parts.mosaic.registers import spread
 from pallas_attn.parts.mosaic.rows import gather_rows
 

@@ -14,9 +14,9 @@ UNIT_CHANNELS = 256  # So many channels of a row share a unit: those that one wa
 
 
 class Packed(NamedTuple):
-    """Rows whose real values are `halves` times `units`."""
+    """Rows whose real values are `values` times `units`."""
 
-    halves: Any  # float16 [..., rows, channels]
+    values: Any  # float16 [..., rows, channels]
     units: Any  # float32 [channels / 256, ..., rows]
 
     @classmethod
