@@ -216,7 +216,11 @@ def test_random_weights_need_no_download(monkeypatch, capsys):
         serve.main([*flags, "x" * 110])
 
 
-@pytest.mark.parametrize("dtype", [FP32, *on_gpu(BF16)])
+# No kernel multiplies a latent in float32, so a GPU warns that it uses XLA.
+FP32_ON_XLA = pytest.param(FP32, marks=pytest.mark.filterwarnings("ignore:.*in float32.*Using XLA"))
+
+
+@pytest.mark.parametrize("dtype", [FP32_ON_XLA, *on_gpu(BF16)])
 @pytest.mark.parametrize("model", ["kimi_linear", "deepseek_v3"])
 def test_latent_model_matches_transformers(model, dtype):
     """Two chunks of prefill and then decode, in pools full of NaN, beside an idle row."""
