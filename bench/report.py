@@ -81,11 +81,13 @@ def summaries(rows: Sequence[Row]) -> str:
             statistics.geometric_mean(race.speed_up for race in _races(own, clock))
             for clock in tables.CLOCKS
         )
+        count = f"{len(races)} case{'s' * (len(races) > 1)}"
         lines.append(
-            f"- **{tables.title(workload)}**, {len(races)} cases: {chain:.2f}x the best peer's "
+            f"- **{tables.title(workload)}**, {count}: {chain:.2f}x the best peer's "
             f"speed in a chain, and {busy:.2f}x in busy time."
         )
-        for name, pick in (("Best", max), ("Worst", min)):
+        picks = {"Best": max, "Worst": min} if len(races) > 1 else {"Time": max}
+        for name, pick in picks.items():
             race = pick(races, key=lambda race: race.speed_up)
             times = f"{race.ours:.1f} us, {race.peer} {race.theirs:.1f}"
             lines.append(f"  - {name}: {times}, on {race.case}.")
