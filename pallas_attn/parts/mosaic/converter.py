@@ -9,17 +9,22 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn.core.integers import within
 from pallas_attn.parts.mosaic import registers
 from pallas_attn.parts.mosaic.ring import Ring, swizzle_of, swizzled
-from pallas_attn.parts.mosaic.stream import Slab, Stream, Tile, clear_dead_values, is_wide
+from pallas_attn.parts.mosaic.stream import (
+    PART_KEYS,
+    Slab,
+    Stream,
+    Tile,
+    clear_dead_values,
+    for_each_part,
+    is_wide,
+)
 from pallas_attn.parts.mosaic.versions import store_small
-
-_PART_KEYS = 32  # The fewest that the converting layout takes.
 
 
 def declare(
@@ -59,16 +64,12 @@ def convert(stream: Stream, tile: Tile) -> None:
 
 
 def _convert_in_parts(fp8_smem: Any, fp16_smem: Any, elements: int) -> None:
-    keys, channels = fp8_smem.shape
-    width = min(elements // _PART_KEYS, channels)
-    across = channels // width
-
-    @pl.loop(0, keys // _PART_KEYS * across)
-    def _(i: jax.Array) -> None:
-        first_key = lax.div(i, across) * _PART_KEYS
-        part = pl.ds(first_key, _PART_KEYS), pl.ds(lax.rem(i, across) * width, width)
+    def convert_part(_: jax.Array, part: Any) -> None:
         fp8 = plgpu.load(fp8_smem.at[part], layout=registers.CONVERTING)
         fp16_smem[part] = fp8.astype(jnp.float16)
+
+    width = min(elements // PART_KEYS, fp8_smem.shape[1])
+    for_each_part(fp8_smem, width, convert_part)
 
 
 def _prepare_scales(stream: Stream, tile: Tile, stage: jax.Array) -> None:

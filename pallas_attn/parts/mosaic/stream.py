@@ -13,6 +13,7 @@ Whoever reads a slab last frees it. Scales, and what the source found wrong, tra
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -26,6 +27,8 @@ from pallas_attn.cache.pools import Pools, scale_of
 from pallas_attn.core.integers import within
 from pallas_attn.parts.mosaic import registers
 from pallas_attn.parts.mosaic.ring import Ring, afresh
+
+PART_KEYS = 32  # The fewest that the converting layout takes.
 
 
 class Tile(NamedTuple):
@@ -195,15 +198,24 @@ class Stream:
         return lax.rem(tile.step, self.operands[0].num_stages + 1)
 
 
+def for_each_part(tile_smem: Any, width: int, visit: Callable[[jax.Array, Any], None]) -> None:
+    """Calls `visit` with the first key and the index of each part of `PART_KEYS` x `width`."""
+    keys, channels = tile_smem.shape
+    across = channels // width
+
+    @pl.loop(0, keys // PART_KEYS * across)
+    def _(i: jax.Array) -> None:
+        first_key = lax.div(i, across) * PART_KEYS
+        part = pl.ds(first_key, PART_KEYS), pl.ds(lax.rem(i, across) * width, width)
+        visit(first_key, part)
+
+
 def clear_dead_values(tile: Tile, v_smem: Any) -> None:
     """A zero weight does not cancel a NaN, so values outside the live range become 0."""
-    width = 64  # Small parts, since whoever clears has few registers to spare.
-    across = v_smem.shape[1] // width
 
-    @pl.loop(0, tile.size // 32 * across)
-    def _(i: jax.Array) -> None:
-        first = lax.div(i, across) * 32
-        part_smem = v_smem.at[pl.ds(first, 32), pl.ds(lax.rem(i, across) * width, width)]
-        part = plgpu.load(part_smem, layout=registers.CONVERTING)
-        keys = tile.origin + first + registers.iota(part.shape, 0, registers.CONVERTING)
-        part_smem[...] = jnp.where(within(keys, tile.start, tile.stop), part, 0)
+    def clear(first_key: jax.Array, part: Any) -> None:
+        values = plgpu.load(v_smem.at[part], layout=registers.CONVERTING)
+        keys = tile.origin + first_key + registers.iota(values.shape, 0, registers.CONVERTING)
+        v_smem[part] = jnp.where(within(keys, tile.start, tile.stop), values, 0)
+
+    for_each_part(v_smem, 64, clear)  # Small parts, since whoever clears has few registers.
