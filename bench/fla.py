@@ -1,4 +1,4 @@
-"""flash-linear-attention's KDA kernels, called on JAX's arrays through PyTorch.
+"""flash-linear-attention's KDA and Gated DeltaNet kernels, called on JAX's arrays through PyTorch.
 
 They get q, k and v already split and the gates already activated, which is their fastest form.
 """
@@ -37,13 +37,13 @@ def only_setting(
     return lambda *_: {"autotuned": lambda: functools.partial(kernel, **options)}
 
 
-def activate(batch: Any) -> Activated:
-    """Turns a split `kda.Batch` into FLA's arguments, with a log-decay for each channel."""
+def activate(batch: Any, lower_bound: float | None) -> Activated:
+    """Turns a split `kda.Batch` into FLA's arguments. A gate for each channel has a's dtype."""
     q, k, v = batch.qkv
     x = (batch.a.astype(jnp.float32) + batch.dt_bias[None, None]).reshape(*batch.b.shape, -1)
     rate = jnp.exp(batch.A_log)[None, None, :, None]
-    g = -rate * jax.nn.softplus(x)
-    g = jnp.broadcast_to(g, (*batch.b.shape, k.shape[-1])).astype(batch.a.dtype)
+    g = lower_bound * jax.nn.sigmoid(rate * x) if lower_bound else -rate * jax.nn.softplus(x)
+    g = g[..., 0] if batch.a.ndim == 3 else g.astype(batch.a.dtype)
     beta = jax.nn.sigmoid(batch.b)
     # FLA reads a slot for every token. One slot in every column keeps the last state.
     slots = jnp.broadcast_to(batch.slots.reshape(len(q), -1), q.shape[:2])
@@ -63,11 +63,16 @@ def decode(state: Any, batch: Activated, *, layout: str) -> Any:
     return out, state
 
 
-def prefill(inputs: tuple[Any, Activated]) -> Any:
+def prefill(inputs: tuple[Any, Activated], *, lower_bound: float | None = None) -> Any:
     """It has no pool, so the states are the requests' own, as "kv"."""
     state, batch = inputs
+    if batch.g.ndim == 3:
+        kernel = importlib.import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule
+    else:
+        bounded = {"safe_gate": True, "lower_bound": lower_bound} if lower_bound else {}
+        kernel = functools.partial(importlib.import_module("fla.ops.kda").chunk_kda, **bounded)
     with pytorch.load().no_grad():
-        results = importlib.import_module("fla.ops.kda").chunk_kda(
+        results = kernel(
             *batch[:5], initial_state=state, output_final_state=True, use_qk_l2norm_in_kernel=True
         )
     return tuple(results)

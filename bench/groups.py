@@ -6,10 +6,11 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from bench.case import FLOORS, Case
+from bench.case import FLOORS, PEERS, Case
 from bench.data import log_normal
 from bench.decode import Decode
-from bench.kda import KdaDecode, KdaPrefill
+from bench.hybrid import DecodeLayer, KdaPrefill, MixedBatch, PackedConv
+from bench.kda import KdaDecode
 from bench.prefill import Prefill
 from bench.sparse import Sparse
 
@@ -70,7 +71,6 @@ _DECODE_TARGETS = {
 }
 _KDA_TARGETS = {1: 3.4, 8: 12.6, 32: 46.5, 128: 182}
 _LONG_AND_SHORT = _drafts(200003, *[257] * 7, target=36)
-LONG_KDA_PROMPT = KdaPrefill(size=1, tokens=8192, **_KIMI)
 
 # The workloads that the kernels were tuned on, beside what a user would pick instead.
 _HEADLINE: list[Case] = [
@@ -98,7 +98,6 @@ _HEADLINE: list[Case] = [
     _sparse(8, target=14),
     _sparse(16, target=19),
     *(KdaDecode(size=size, target=target, **_KIMI) for size, target in _KDA_TARGETS.items()),
-    LONG_KDA_PROMPT,
 ]
 
 # Other models' shapes and uneven batches, which show whether the tuning rules carry over.
@@ -123,7 +122,6 @@ _SHAPES: list[Case] = [
     KdaDecode(size=32, state_dtype=jnp.bfloat16, **_KIMI),
     KdaDecode(size=32, tokens=4, **_KIMI),
     KdaDecode(size=32, tokens=4, drafts=True, **_KIMI),
-    KdaPrefill(size=64, tokens=128, **_KIMI),
 ]
 
 # What a choice of back end, layout or dtype costs.
@@ -202,7 +200,41 @@ _LATENT: list[Case] = [
     ),
 ]
 
-GROUPS = {"headline": _HEADLINE, "shapes": _SHAPES, "latent": _LATENT, "backends": _BACKENDS}
+_QWEN3_5: dict[str, Any] = {"heads": (16, 32), "head_dim": 128, "per_head": True}
+_WITH_TRITON: dict[str, Any] = {
+    "columns": ("ours", "backend=triton", *PEERS, "conv in XLA", *FLOORS)
+}
+LONG_KDA_PROMPT = KdaPrefill(size=1, tokens=8192, target=500, **_KIMI, **_WITH_TRITON)
+MIXED_KDA_BATCH = MixedBatch(size=954, tokens=8192, columns=("ours", "two calls"), **_KIMI)
+
+# The rest of a KDA or Gated DeltaNet layer.
+_HYBRID: list[Case] = [
+    LONG_KDA_PROMPT,
+    replace(LONG_KDA_PROMPT, lower_bound=-5.0),
+    replace(LONG_KDA_PROMPT, size=8, tokens=1024, target=400),
+    replace(LONG_KDA_PROMPT, size=64, tokens=128, target=480),
+    replace(LONG_KDA_PROMPT, heads=(8, 8), target=None),
+    replace(LONG_KDA_PROMPT, tokens=512, target=None),
+    *(
+        KdaPrefill(size=size, tokens=8192 // size, target=target, **_QWEN3_5, **_WITH_TRITON)
+        for size, target in {1: 280, 8: 155, 64: 250}.items()
+    ),
+    MIXED_KDA_BATCH,
+    PackedConv(size=1, tokens=8192, target=150, **_KIMI, **_WITH_TRITON),
+    PackedConv(size=64, tokens=128, **_KIMI, **_WITH_TRITON),
+    *(
+        DecodeLayer(size=size, target=target, **_KIMI, **_WITH_TRITON)
+        for size, target in {1: 7.5, 8: 17.5, 32: 54}.items()
+    ),
+]
+
+GROUPS = {
+    "headline": _HEADLINE,
+    "shapes": _SHAPES,
+    "latent": _LATENT,
+    "hybrid": _HYBRID,
+    "backends": _BACKENDS,
+}
 
 # For a machine with no GPU.
 SMALL: list[Case] = [
@@ -218,4 +250,6 @@ SMALL: list[Case] = [
     ),
     KdaDecode(size=2, heads=(8, 16), head_dim=128),
     KdaPrefill(size=2, tokens=100, heads=(2, 2), head_dim=128),
+    PackedConv(size=2, tokens=10, heads=(1, 1), head_dim=64),
+    DecodeLayer(size=2, heads=(1, 1), head_dim=64),
 ]

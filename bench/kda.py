@@ -1,4 +1,4 @@
-"""Cases of KDA, and the implementations that are timed on them."""
+"""Cases of KDA decode, and the implementations that are timed on them."""
 
 import dataclasses
 import functools
@@ -46,6 +46,7 @@ class Kda(Case):
     state_dtype: Any = jnp.float32
     per_head: bool = False
     drafts: bool = False
+    lower_bound: float | None = None
 
     @property
     def work(self) -> str:
@@ -53,6 +54,8 @@ class Kda(Case):
         words = f"{count(self.size, 'request')} of {count(self.tokens, 'token')}"
         if self.drafts:
             words += ", keeping each token's state"
+        if self.lower_bound:
+            words += ", bounded gate"
         return f"{words}, Gated DeltaNet" if self.per_head else words
 
     @property
@@ -67,16 +70,26 @@ class Kda(Case):
         dim = self.head_dim
         token_bytes = 2 * (2 * h * dim + hv * (dim + 1 + (1 if self.per_head else dim)))
         state_bytes = hv * dim * dim * jnp.dtype(self.state_dtype).itemsize
-        return self.size * (state_bytes + self.tokens * token_bytes)
+        return self.size * state_bytes + math.prod(self.leading) * token_bytes
+
+    @property
+    def leading(self) -> tuple[int, int]:
+        """The axes that count tokens."""
+        return self.size, self.tokens
+
+    @property
+    def channels(self) -> int:
+        """The width of a packed row."""
+        return (2 * self.heads[0] + self.heads[1]) * self.head_dim
 
     def inputs(self) -> Inputs:
         """Decays run from almost 1 to almost 0."""
-        h, hv = self.heads
+        _, hv = self.heads
         dim = self.head_dim
-        leading = (self.size, self.tokens)
+        leading = self.leading
         gates = (hv,) if self.per_head else (hv, dim)
         batch = Batch(
-            qkv=normal(0, (*leading, (2 * h + hv) * dim), jnp.bfloat16),
+            qkv=normal(0, (*leading, self.channels), jnp.bfloat16),
             a=normal(1, (*leading, *gates), jnp.bfloat16),
             b=normal(2, (*leading, hv), jnp.bfloat16),
             slots=jnp.asarray(self.slots()),
@@ -89,7 +102,7 @@ class Kda(Case):
         """The XLA back end, token by token, with a float32 output."""
         state, batch = inputs
         wide = batch._replace(qkv=batch.qkv.astype(jnp.float32))
-        out, state = packed(state, wide, backend="xla")
+        out, state = packed(state, wide, lower_bound=self.lower_bound, backend="xla")
         return out, state[batch.slots].astype(jnp.float32)
 
     def split(self, inputs: Inputs) -> Inputs:
@@ -125,9 +138,11 @@ class Kda(Case):
         return Contender(run, prepare, unpack, in_place=True, **fields)
 
     def for_fla(self, inputs: Inputs) -> tuple[jax.Array, fla.Activated]:
-        """Splits the rows and activates the gates."""
+        """Splits the rows and activates the gates, with a log-decay for each channel."""
         state, batch = self.split(inputs)
-        return state, fla.activate(batch)
+        active = fla.activate(batch, self.lower_bound)
+        g = active.g.reshape(*batch.b.shape, -1).astype(batch.a.dtype)
+        return state, active._replace(g=jnp.broadcast_to(g, (*batch.b.shape, self.head_dim)))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -151,38 +166,6 @@ class KdaDecode(Kda):
         if not self.drafts:
             found["copy"] = self.in_place(lambda state, _: (None, -state), role="floor")
         return found
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class KdaPrefill(Kda):
-    """A case of `kda_prefill`."""
-
-    workload = "KDA prefill"
-
-    def contenders(self) -> dict[str, Contender | str]:
-        """Ours and FLA."""
-
-        def without_pool(inputs: Inputs) -> tuple[jax.Array, fla.Activated]:
-            return self.for_fla((inputs[0][self.slots()].mT, inputs[1]))
-
-        peer = Contender(
-            fla.only_setting(fla.prefill),
-            without_pool,
-            lambda result: (result[0], result[1].mT),
-            role="peer",
-            in_pytorch=True,
-        )
-        return {
-            "ours": self.in_place(self._ours, self.split, is_slow=True),
-            "FLA": fla.obstacle() or peer,
-        }
-
-    def _ours(self, state: jax.Array, batch: Batch) -> Result:
-        q, k, v, a, b = (x.reshape(-1, *x.shape[2:]) for x in (*batch.qkv, batch.a, batch.b))
-        # A server's offsets are not constants.
-        offsets = jax.lax.optimization_barrier(self.tokens * jnp.arange(self.size + 1))
-        out, state = pa.kda_prefill(q, k, v, a, b, state, batch.slots, offsets, **_gate(batch))
-        return out.reshape(batch.qkv[2].shape), state
 
 
 def _gate(batch: Batch) -> dict[str, Any]:

@@ -36,7 +36,7 @@ def versions() -> dict[str, str]:
     found = {"pallas_attn": pa.__version__, "python": platform.python_version()}
     for package in importlib.metadata.distributions():
         if re.fullmatch(
-            r"jax|jaxlib|jax.triton|fla.core|flashinfer.python|triton"
+            r"jax|jaxlib|jax.triton|fla.core|jax.linear.attention|flashinfer.python|triton"
             r"|nvidia.(cudnn|cuda.runtime)(.cu\d+)?",
             package.name,
         ):

@@ -10,10 +10,12 @@ from pallas_attn.cache.slots import token_positions, token_slots
 from pallas_attn.context_parallel import context_parallel_decode, context_parallel_slots
 from pallas_attn.core.backends import FallbackWarning
 from pallas_attn.debug import check_offsets, check_page_table, check_slots, check_state_indices
+from pallas_attn.ops.conv.api import causal_conv
 from pallas_attn.ops.decode.api import paged_decode
 from pallas_attn.ops.decode.plan import DecodePlan, plan_decode
 from pallas_attn.ops.decode.sparse_api import sparse_decode
-from pallas_attn.ops.kda.api import kda_decode, kda_packed_decode, kda_prefill
+from pallas_attn.ops.kda.api import kda_decode, kda_packed_decode
+from pallas_attn.ops.kda.prefill_api import kda_packed_prefill, kda_prefill
 from pallas_attn.ops.merge.api import merge_states
 from pallas_attn.ops.prefill.api import paged_prefill, prefill
 
@@ -26,6 +28,7 @@ __all__ = [
     "PagedKVCache",
     "append_kv",
     "append_latent",
+    "causal_conv",
     "check_offsets",
     "check_page_table",
     "check_slots",
@@ -35,6 +38,7 @@ __all__ = [
     "context_parallel_slots",
     "kda_decode",
     "kda_packed_decode",
+    "kda_packed_prefill",
     "kda_prefill",
     "merge_states",
     "paged_decode",

@@ -2,16 +2,19 @@
 
 from reference.attention import attend_request, attention, merge_states, paged_decode, sparse_decode
 from reference.cache import Pool, from_layout, latent_values, to_latent, to_layout
-from reference.kda import Gate, kda_decode, kda_prefill
+from reference.conv import causal_conv
+from reference.kda import Gate, kda
+from reference.states import Requests
 
 __all__ = [
     "Gate",
     "Pool",
+    "Requests",
     "attend_request",
     "attention",
+    "causal_conv",
     "from_layout",
-    "kda_decode",
-    "kda_prefill",
+    "kda",
     "latent_values",
     "merge_states",
     "paged_decode",

@@ -8,8 +8,8 @@ import numpy as np
 
 import pallas_attn as pa
 import reference
-from reference.judge import assert_close
-from tests.support.problems import BF16, FP32, assert_same_bits
+from tests.support.problems import BF16, FP32
+from tests.support.states import assert_served, draft_slots, packed_slots, poison
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Kda:
     num_accepted: np.ndarray | None = None
     cu_lens: np.ndarray | None = None
     fresh: np.ndarray | None = None
+    write_indices: np.ndarray | None = None
     extra_columns: int = 0
 
     @property
@@ -52,19 +53,22 @@ class Kda:
         """Returns a function of (state, arrays), the state and the arrays."""
         arrays = dict(zip("qkvab", self.tokens, strict=True))
         static = dataclasses.asdict(self.gate) | {"state_layout": self.layout, "backend": backend}
+        leading = self.b.shape[:-1]
+        if packed:
+            rows = [x.reshape(*leading, x.shape[-2] * x.shape[-1]) for x in map(arrays.pop, "qkv")]
+            rows.append(np.full((*leading, self.extra_columns), np.nan, self.v.dtype))
+            arrays["mixed_qkv"] = np.concatenate(rows, axis=-1)
+            static["num_k_heads"] = self.q.shape[-2] if self.extra_columns else None
         if self.cu_lens is not None:
-            function, more = pa.kda_prefill, {"cu_lens": self.cu_lens, "fresh": self.fresh}
+            function = pa.kda_packed_prefill if packed else pa.kda_prefill
+            arrays["cu_lens"] = self.cu_lens
         else:
-            function, more = pa.kda_decode, {"num_accepted": self.num_accepted}
-            if packed:
-                rows = [arrays.pop(name).reshape(*self.b.shape[:2], -1) for name in "qkv"]
-                rows.append(np.full((*self.b.shape[:2], self.extra_columns), np.nan, self.v.dtype))
-                function, more["mixed_qkv"] = pa.kda_packed_decode, np.concatenate(rows, axis=2)
-                static["num_k_heads"] = self.q.shape[2] if self.extra_columns else None
-            if self.b.shape[1] == 1 and self.slots.ndim == 1:  # The usual form, with no T axis.
+            function = pa.kda_packed_decode if packed else pa.kda_decode
+            if leading[1] == 1 and self.slots.ndim == 1:  # The usual form, with no T axis.
                 arrays = {name: x[:, 0] for name, x in arrays.items()}
-                more |= {"mixed_qkv": more["mixed_qkv"][:, 0]} if packed else {}
-        arrays |= more | {"state_indices": self.slots}
+            arrays["num_accepted"] = self.num_accepted
+        arrays |= {"fresh": self.fresh, "write_indices": self.write_indices}
+        arrays["state_indices"] = self.slots
         arrays |= {x: static.pop(x) for x in list(static) if isinstance(static[x], np.ndarray)}
 
         def step(state, arrays):
@@ -81,30 +85,29 @@ class Kda:
         out, state = jax.device_get(results)
         return out.reshape(self.v.shape), self.laid_out(state)
 
-    def oracle(self, dtype=np.float64):
-        call = self.tokens, self.pool, self.slots
-        if self.cu_lens is None:
-            return reference.kda_decode(*call, self.gate, self.num_accepted, dtype)
-        return reference.kda_prefill(*call, self.cu_lens, self.gate, self.fresh, dtype)
+    @property
+    def requests(self):
+        offsets = (
+            self.b.shape[1] * np.arange(len(self.b) + 1) if self.cu_lens is None else self.cu_lens
+        )
+        picks = self.slots, self.num_accepted, self.fresh, self.write_indices
+        return reference.Requests(offsets, *picks)
 
-    def assert_solved(self, out, pool):
-        """Judges each request and slot against plain float32. Other slots must keep their bits."""
+    def oracle(self, dtype=np.float64, operands=None):
+        rows = tuple(x.reshape(-1, *x.shape[self.b.ndim - 1 :]) for x in self.tokens)
+        out, pool = reference.kda(rows, self.pool, self.requests, self.gate, dtype, operands)
+        return out.reshape(self.v.shape), pool
+
+    def assert_solved(self, out, pool, backend="xla"):
+        """The plain version is float32, or where a kernel prefills, chunks in the inputs' dtype."""
         assert (out.dtype, pool.dtype) == (self.v.dtype, self.pool.dtype)
-        (want, want_pool), (plain, plain_pool) = self.oracle(), self.oracle(np.float32)
-        requests = range(len(out))
-        if self.cu_lens is not None:
-            requests = np.split(np.arange(len(out)), self.cu_lens[1:])
-        for i, rows in enumerate(requests):
-            assert_close(f"out[{i}]", out[rows], want[rows], plain[rows].astype(out.dtype))
-        for i, before in enumerate(self.pool):
-            if np.array_equal(want_pool[i], before.astype(np.float64), equal_nan=True):
-                assert_same_bits(pool[i], before)
-            else:
-                assert_close(f"state[{i}]", pool[i], want_pool[i], plain_pool[i].astype(pool.dtype))
+        chunked = self.cu_lens is not None and getattr(backend, "backend", backend) != "xla"
+        plain = self.oracle(np.float32, self.v.dtype if chunked else None)
+        assert_served((out, pool), self.oracle(), plain, self.requests, self.pool)
 
     def check(self, backend, **keywords):
         results = self.run(backend, **keywords)
-        self.assert_solved(*results)
+        self.assert_solved(*results, backend=backend)
         return results
 
 
@@ -138,33 +141,19 @@ def _draw(
     return Kda(*(x.astype(dtype) for x in tokens), pool, None, gate, layout)
 
 
-def _poison(problem, live_tokens, live_slots):
-    for x in problem.tokens:
-        x[~live_tokens] = np.nan
-    problem.pool[np.setdiff1d(np.arange(len(problem.pool)), live_slots)] = np.nan
+def make_decode(slots, *, tokens=None, num_slots=8, extra_columns=0, **keywords):
+    """`slots` is `[B]` or `[B, columns]`. Only the slots to start from hold numbers."""
+    shape, picks = draft_slots(slots, tokens, keywords)
+    return _finish(_draw(shape, num_slots, **keywords), picks, extra_columns)
+
+
+def make_prompts(lens, *, slots=None, spare=3, extra_columns=0, **keywords):
+    """`spare` rows follow the last request."""
+    num_slots, picks = packed_slots(lens, slots, keywords)
+    return _finish(_draw((sum(lens) + spare,), num_slots, **keywords), picks, extra_columns)
+
+
+def _finish(problem, picks, extra_columns):
+    problem = problem.replace(**picks, extra_columns=extra_columns)
+    poison(problem.tokens, problem.b.shape[:-1], problem.pool, problem.requests)
     return problem
-
-
-def make_decode(slots, *, tokens=1, num_accepted=None, num_slots=8, extra_columns=0, **keywords):
-    """`slots` is `[B]` or `[B, T]`. With the second, only the slots to start from hold numbers."""
-    slots = np.array(slots)
-    columns = slots.reshape(len(slots), -1)
-    shape = len(slots), max(tokens, columns.shape[1])
-    accepted = None if num_accepted is None else np.array(num_accepted)
-    starts = columns[np.arange(len(slots)), 0 if accepted is None else accepted - 1]
-    problem = _draw(shape, num_slots, **keywords)
-    problem = problem.replace(slots=slots, num_accepted=accepted, extra_columns=extra_columns)
-    return _poison(problem, np.broadcast_to((columns >= 0) & (columns < num_slots), shape), starts)
-
-
-def make_prompts(lens, *, slots=None, fresh=None, spare=3, dims=(32, 16), **keywords):
-    """`spare` rows follow the last request. Fresh requests' slots hold NaN."""
-    num_slots = len(lens) + 2
-    slots = (
-        np.random.default_rng(0).permutation(num_slots)[2:] if slots is None else np.array(slots)
-    )
-    fresh = None if fresh is None else np.array(fresh, bool)
-    problem = _draw((sum(lens) + spare,), num_slots, dims=dims, **keywords)
-    problem = problem.replace(slots=slots, cu_lens=np.cumsum([0, *lens]), fresh=fresh)
-    live = np.repeat([*(slots >= 0) & (slots < num_slots), False], [*lens, spare])
-    return _poison(problem, live, slots if fresh is None else slots[~fresh])

@@ -3,7 +3,7 @@
 import jax
 import pytest
 
-from tests.kda.cases import DECODE, GPU_DECODE, GPU_PREFILL, PREFILL
+from tests.kda.cases import DECODE, FLOAT32_PREFILL, GPU_DECODE, GPU_PREFILL, PREFILL
 from tests.kda.problems import make_decode, make_prompts
 from tests.support.machine import beyond_mosaic, on_gpu
 from tests.support.problems import FP16, FP32, assert_same_bits
@@ -32,8 +32,20 @@ def test_drawn_decode_matches_oracle_packed_and_split(kernel, name):
 
 
 @pytest.mark.parametrize("name", [*PREFILL, *on_gpu(*GPU_PREFILL)])
-def test_prefill_matches_oracle(name):
-    make_prompts(**(PREFILL | GPU_PREFILL)[name]).check(None, variant=jax.jit)
+def test_prefill_matches_oracle(backend, name):
+    make_prompts(**(PREFILL | GPU_PREFILL)[name]).check(backend, variant=jax.jit)
+
+
+@pytest.mark.parametrize("name", FLOAT32_PREFILL)
+def test_float32_prefill_matches_oracle_in_float32(name):
+    problem = make_prompts(**FLOAT32_PREFILL[name], dtype=FP32)
+    problem.assert_solved(*problem.run(None, packed=False, variant=jax.jit))
+
+
+@pytest.mark.parametrize("per_head", [True, *on_gpu(False)])
+def test_split_prefill_has_the_bits_of_packed(kernel, per_head):
+    problem = make_prompts([5, 1], heads=(2, 2), per_head=per_head)
+    assert_same_bits(problem.run(kernel, packed=False), problem.run(kernel))
 
 
 def test_output_takes_the_dtype_of_v(backend):
@@ -47,6 +59,22 @@ def test_what_mosaic_refuses_by_name_the_others_serve(backend, layout):
         make_decode([1, 0], dims=(96, 5), layout=layout).check(backend)
 
 
-def test_no_kernel_serves_prefill(kernel):
-    with pytest.raises(NotImplementedError, match="no KDA prefill kernel"):
-        make_prompts([4]).run(kernel)
+@pytest.mark.parametrize("layout", ["vk", *on_gpu("kv")])
+def test_prefill_of_olmos_heads_is_beyond_mosaic(backend, layout):
+    with beyond_mosaic(backend, "K of 64 or 128 and V of 64, 128 or 256, not 96 and 192"):
+        make_prompts([70], heads=(1, 1), dims=(96, 192), per_head=True, layout=layout).check(
+            backend
+        )
+
+
+@pytest.mark.parametrize(
+    ("keywords", "reason"),
+    [
+        ({"dtype": FP32}, "all in bfloat16 or all in float16"),
+        ({"l2norm": False}, "l2norm=True"),
+        ({"dims": (256, 64)}, "not 256 and 64"),
+    ],
+)
+def test_kernels_refuse_a_prefill_by_name(kernel, keywords, reason):
+    with pytest.raises(NotImplementedError, match=reason):
+        make_prompts([4], **keywords).run(kernel)

@@ -74,6 +74,47 @@ def kda(size, tokens, dims, layout, state_dtype, *, per_head=False, **options):
     return step, (state, *args, spec((32,), FP32), spec(gates, BF16))
 
 
+def kda_prefill(
+    size,
+    tokens,
+    heads,
+    dims,
+    layout="vk",
+    state_dtype=FP32,
+    dtype=BF16,
+    *,
+    per_head=False,
+    **options,
+):
+    gates = (heads[1],) if per_head else (heads[1], dims[0])
+    shapes = (2 * heads[0] * dims[0] + heads[1] * dims[1],), gates, heads[1:]
+    state = spec((1024, heads[1], *(dims if layout == "kv" else dims[::-1])), state_dtype)
+    rows = (spec((tokens, *x), dtype) for x in shapes)
+    batch = spec((size,), jnp.int32), spec((size + 1,), jnp.int32), spec((size,), bool)
+
+    def step(state, mixed_qkv, a, b, slots, cu_lens, fresh, a_log, dt_bias, backend=None):
+        gate = {"A_log": a_log, "dt_bias": dt_bias, "state_layout": layout} | options
+        call = mixed_qkv, a, b, state, slots, cu_lens
+        return pa.kda_packed_prefill(*call, fresh=fresh, **gate, backend=backend)
+
+    return step, (state, *rows, *batch, spec(heads[1:], FP32), spec(gates, FP32))
+
+
+def conv(size, leading, channels, *, width=4, dtype=BF16, drafts=False):
+    """With one `leading` axis that is not `size`, the requests are packed."""
+    packed = leading[0] != size
+    indices = spec(leading if drafts else (size,), jnp.int32)
+    keywords = {"fresh": spec((size,), bool), "bias": spec((channels,), FP32)}
+    keywords |= {"cu_lens": spec((size + 1,), jnp.int32)} if packed else {}
+    keywords |= {"num_accepted": spec((size,), jnp.int32)} if drafts else {}
+
+    def step(history, x, weight, indices, keywords, backend=None):
+        return pa.causal_conv(x, weight, history, indices, **keywords, backend=backend)
+
+    shapes = (1024, width - 1, channels), (*leading, channels), (channels, 1, width)
+    return step, (*(spec(shape, dtype) for shape in shapes), indices, keywords)
+
+
 def extras(num_q_heads):
     return {"window": 4096, "soft_cap": 50.0, "sinks": jnp.zeros(num_q_heads), "return_lse": True}
 

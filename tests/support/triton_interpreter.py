@@ -23,6 +23,7 @@ from pallas_attn.parts.triton.launch import Launch
 
 _TYPES = {
     "bfloat16": tl.bfloat16,
+    "bool": tl.int1,
     "float16": tl.float16,
     "float32": tl.float32,
     "int32": tl.int32,

@@ -1,12 +1,14 @@
 """Checks on the arguments of the KDA functions, and the head counts that their shapes imply."""
 
 import functools
+import math
 from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from pallas_attn.cache.states import StateSlots
 from pallas_attn.core import backends, checks
 from pallas_attn.ops.kda.call import Heads, KdaOperands, KdaOptions
 from pallas_attn.ops.kda.rule import Activations, Parameters, Raw
@@ -24,7 +26,7 @@ class KdaKeywords(NamedTuple):
     lower_bound: float | None
     softplus_beta: float
     softplus_threshold: float
-    layer: ArrayLike | None
+    allow_neg_eigval: bool
 
 
 class StatePool(NamedTuple):
@@ -43,6 +45,11 @@ class StatePool(NamedTuple):
             f"state in layout {self.layout!r} has HV = {self.num_v_heads}, K = {self.k_dim} "
             f"and V = {self.v_dim}"
         )
+
+    @property
+    def num_layers(self) -> int | None:
+        """The length of its layer axis, if it has one."""
+        return len(self.state) if self.state.ndim == 5 else None
 
     def heads(self, num_k_heads: int) -> Heads:
         """Adds the one size that the state does not hold."""
@@ -75,10 +82,12 @@ def check_pool(state: ArrayLike, layout: StateLayout) -> StatePool:
     return StatePool(pool, layout, pool.shape[-3], sizes["k"], sizes["v"])
 
 
-def check_packed(pool: StatePool, mixed_qkv: ArrayLike, num_k_heads: int | None) -> Projections:
+def check_packed(
+    pool: StatePool, mixed_qkv: ArrayLike, num_k_heads: int | None, *leading: checks.Axes
+) -> Projections:
     """Checks `mixed_qkv`, and finds H from its width if it is not given."""
     rows = checks.floats("mixed_qkv", mixed_qkv)
-    checks.shape("mixed_qkv", rows, ("B", "width"), ("B", "T", "width"))
+    checks.shape("mixed_qkv", rows, *((*axes, "width") for axes in leading))
     width = rows.shape[-1]
     num_v_heads, k_dim, v_dim = pool[2:]
     if num_k_heads is None:
@@ -123,32 +132,12 @@ def _check_group(name: str, num_k_heads: int, pool: StatePool) -> None:
         )
 
 
-def check_indices(
-    leading: tuple[int, ...], state_indices: ArrayLike, num_accepted: ArrayLike | None
-) -> tuple[jax.Array, jax.Array | None]:
-    """Returns decode's `state_indices`, always with two axes, and `num_accepted`."""
-    slots = checks.integers("state_indices", state_indices)
-    why = "a slot for each request" + ", or for each token" * (len(leading) == 2)
-    checks.shape("state_indices", slots, *dict.fromkeys([leading[:1], leading]), why=why)
-    if num_accepted is None:
-        return slots if slots.ndim == 2 else slots[:, None], None
-    if slots.ndim == 1:
-        raise ValueError(
-            "num_accepted picks a column of state_indices, which has no columns. Give it shape "
-            "[B, T] and the tokens a T axis, or leave num_accepted out."
-        )
-    accepted = checks.integers(
-        "num_accepted", num_accepted, leading[:1], why="one for each request"
-    )
-    return slots, accepted
-
-
 def check_call(
     pool: StatePool,
     projections: Projections,
     a: ArrayLike,
     b: ArrayLike,
-    indices: tuple[jax.Array, jax.Array | None],
+    slots: StateSlots,
     keywords: KdaKeywords,
 ) -> tuple[KdaOptions, KdaOperands]:
     """Checks the gates and the shared keywords, and sorts a call into static parts and arrays."""
@@ -157,10 +146,7 @@ def check_call(
     b = checks.floats("b", b)
     checks.shape("a", a, (*per_head, pool.k_dim), per_head, why=pool.sizes)
     checks.shape("b", b, per_head, why="one for each token and value head")
-    a_log = checks.parameter("A_log", keywords.A_log)
-    dt_bias = checks.parameter("dt_bias", keywords.dt_bias)
-    checks.shape("A_log", a_log, per_head[-1:], why="one for each value head")
-    checks.shape("dt_bias", dt_bias, a.shape[len(projections.leading) :], why="one token of a")
+    a_log, dt_bias = _check_gate_parameters(keywords, a.shape[len(projections.leading) :])
 
     static_scale, traced_scale = checks.scale(keywords.scale, pool.k_dim**-0.5)
     positive = functools.partial(checks.number, positive=True, optional=False)
@@ -172,17 +158,28 @@ def check_call(
         lower_bound=_check_bound(keywords.lower_bound),
         softplus_beta=_clip(beta, most=1 / checks.FLOAT32_TINY),
         linear_from=_clip(threshold / beta, most=checks.FLOAT32_MAX),
+        max_beta=2.0 if checks.switch("allow_neg_eigval", keywords.allow_neg_eigval) else 1.0,
     )
     k_axis = pool.layout.index("k")
     target = backends.current_target()
-    num_layers = len(pool.state) if pool.state.ndim == 5 else None
-    layer = checks.layer(keywords.layer, num_layers, "state", "stack the layers' pools")
     tokens = Raw(*projections.rows, a, b)
     parameters = Parameters(a_log, dt_bias, traced_scale)
     return (
         KdaOptions(projections.heads, activations, k_axis, projections.packed, target),
-        KdaOperands(tokens, parameters, *indices, layer),
+        KdaOperands(tokens, parameters, slots),
     )
+
+
+def _check_gate_parameters(
+    keywords: KdaKeywords, gates: tuple[int, ...]
+) -> tuple[jax.Array, jax.Array]:
+    """Returns `A_log` as `[HV]`, and `dt_bias` in the shape of one token's `gates`."""
+    a_log = checks.parameter("A_log", keywords.A_log)
+    dt_bias = checks.parameter("dt_bias", keywords.dt_bias)
+    checks.shape("A_log", a_log, gates[:1], (1, 1, gates[0], 1), why="one for each value head")
+    forms = dict.fromkeys([gates, (math.prod(gates),)])
+    checks.shape("dt_bias", dt_bias, *forms, why="one token of a")
+    return a_log.reshape(gates[0]), dt_bias.reshape(gates)
 
 
 def _check_bound(lower_bound: float | None) -> float | None:

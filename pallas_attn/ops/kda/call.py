@@ -1,14 +1,13 @@
-"""A KDA call as the back ends receive it, and which slots of the pool it uses."""
+"""A KDA call as the back ends receive it."""
 
 import dataclasses
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
-
+from pallas_attn.cache.states import StateSlots
 from pallas_attn.core.backends import Target
-from pallas_attn.core.integers import within
 from pallas_attn.ops.kda.rule import Activations, Parameters, Raw
+
+TRAIN_WITH = "the KDA recurrence written as a jax.lax.scan over the tokens"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,9 +52,15 @@ class KdaOperands(NamedTuple):
 
     tokens: Raw  # Decode: [B, T, ...]. Prefill: [N, ...]. q, k and v have a row for each token.
     parameters: Parameters  # With a leading HV axis, but for the scale.
-    slots: Any  # [B, 1] to keep the last state, or [B, T] to keep each.
-    num_accepted: Any  # None or [B]
-    layer: tuple[Any, ...]  # Empty, or one scalar.
+    slots: StateSlots
+    # None, or [B]: the row of each request's tokens, when decode serves part of a packed batch.
+    # Then only the requests that run write their output.
+    rows: Any = None
+
+    @property
+    def num_requests(self) -> int:
+        """B."""
+        return int(self.slots.indices.shape[0])
 
     @property
     def num_tokens(self) -> int:
@@ -63,33 +68,6 @@ class KdaOperands(NamedTuple):
         return int(self.tokens.b.shape[1])
 
     @property
-    def keeps_each(self) -> bool:
-        """Whether the tokens have a slot each."""
-        return bool(self.slots.shape[1] > 1)
-
-
-class Start(NamedTuple):
-    """Where a request's state comes from."""
-
-    layer: tuple[jax.Array, ...]
-    slot: jax.Array
-    runs: jax.Array  # If not, the request must not touch the pool.
-    otherwise: jax.Array  # Then its output: 0 for padding, NaN for a bad layer or `num_accepted`.
-
-
-def is_slot(index: jax.Array, pool: Any) -> jax.Array:
-    """Says whether `index` is in the pool. Anything else is padding."""
-    return within(index, 0, pool.shape[-4])
-
-
-def find_start(operands: KdaOperands, pool: Any, request: jax.Array) -> Start:
-    """Looks up one request's start."""
-    layer = tuple(ref[()] for ref in operands.layer)
-    sound: Any = within(layer[0], 0, pool.shape[0]) if layer else jnp.bool_(True)
-    column: Any = 0
-    if operands.num_accepted is not None:
-        column = operands.num_accepted[request] - 1
-        sound &= within(column, 0, operands.slots.shape[1])
-        column = jnp.where(sound, column, 0)
-    slot = operands.slots[request, column]
-    return Start(layer, slot, sound & is_slot(slot, pool), jnp.where(sound, 0.0, jnp.nan))
+    def per_head(self) -> bool:
+        """Whether a head has one decay, as in Gated DeltaNet."""
+        return bool(len(self.parameters.dt_bias.shape) == 1)

@@ -10,6 +10,7 @@ tokens. The token and the sums across warps take under 8 KiB of shared memory.
 """
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -18,9 +19,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_attn.cache.states import Start, filler, find_start, is_slot
 from pallas_attn.core.integers import divide
 from pallas_attn.ops.kda import mosaic_tile
-from pallas_attn.ops.kda.call import KdaOperands, KdaOptions, Start, find_start, is_slot
+from pallas_attn.ops.kda.call import KdaOperands, KdaOptions
 from pallas_attn.ops.kda.mosaic_config import MosaicKdaConfig
 from pallas_attn.ops.kda.mosaic_tile import StateTile, load
 from pallas_attn.ops.kda.rule import Parameters, Raw
@@ -39,19 +41,21 @@ def decode(
     tokens = operands.tokens
     block_v = config.block_v
     tiles = heads.v_dim // block_v
+    num_ctas = operands.num_requests * heads.num_v_heads * tiles
 
     def kda_decode(inputs: KdaOperands, outputs: tuple[Any, Any], scratch: tuple[Any, Any]) -> None:
         rest, part = divide(lax.axis_index("cta"), tiles)
         request, head = divide(rest, heads.num_v_heads)
         tile = StateTile(options.k_axis, *scratch, options.target.interpret)
-        _KdaCta(options, inputs, *outputs, tile, request, head, part * block_v, block_v).run()
+        row = request if inputs.rows is None else inputs.rows[request]
+        _KdaCta(options, inputs, *outputs, tile, request, row, head, part * block_v, block_v).run()
 
     return launch.launch_in_place(
         kda_decode,
         operands,
         (jax.ShapeDtypeStruct((*tokens.b.shape, heads.v_dim), tokens.v.dtype), pool),
         scratch=mosaic_tile.declare_scratch(heads.k_dim, block_v),
-        grid={"cta": len(tokens.b) * heads.num_v_heads * tiles},  # A second axis ends at 65535.
+        grid={"cta": num_ctas},  # A second axis ends at 65535.
         reduction_bytes=512,
         target=options.target,
     )
@@ -65,6 +69,7 @@ class _KdaCta:
     pool_gmem: Any
     tile: StateTile
     request: jax.Array
+    row: jax.Array
     head: jax.Array
     first_value: jax.Array
     block_v: int
@@ -77,7 +82,7 @@ class _KdaCta:
             None if scale is None else load(scale),
         )
         raw, slot = self._fetch(0)
-        start = find_start(self.inputs, self.pool_gmem, self.request)
+        start = find_start(self.inputs.slots, self.pool_gmem, self.request)
         # Left alone, the compiler would put these loads behind the wait for the slot.
         raw, parameters = lax.optimization_barrier((raw, parameters))
         lax.cond(
@@ -88,34 +93,46 @@ class _KdaCta:
 
     def _advance(self, start: Start, parameters: Parameters, first: _Fetched) -> None:
         last = self.inputs.num_tokens - 1
-        keeps_each = self.inputs.keeps_each
+        slots = self.inputs.slots
 
         def step(t: jax.Array, carry: tuple[jax.Array, _Fetched]) -> tuple[jax.Array, _Fetched]:
             state, (raw, slot) = carry
             following = self._fetch(jnp.minimum(t + 1, last))
 
+            def keep(state: jax.Array) -> None:
+                home = self._tile_in(start, slot if slots.keeps_each else start.destination)
+                store = functools.partial(store_small, home, state.astype(home.dtype))
+                pl.when(slots.keeps_each | (t == last))(store)
+
             def live() -> jax.Array:
                 token = self.tile.share(self.options.activations(raw, parameters))
                 new = self.tile.update(state, token)
-                home = self._tile_in(start, slot)
-                pl.when(keeps_each | (t == last))(lambda: store_small(home, new.astype(home.dtype)))
+                keep(new)
                 self._put(t, self.tile.line_up(self.tile.output(new, token)))
                 return new
 
             def padding() -> jax.Array:
+                if not slots.keeps_each:
+                    keep(state)
                 self._fill(t, 0.0)
                 return state
 
-            new = lax.cond(is_slot(slot, self.pool_gmem), live, padding) if keeps_each else live()
-            return new, following
+            if not slots.has_columns:
+                return live(), following
+            return lax.cond(is_slot(slot, slots, self.pool_gmem), live, padding), following
 
         state = load(self._tile_in(start, start.slot), self.tile.layout)
+        if slots.fresh is not None:
+            state = jnp.where(~start.fresh, state, 0.0)
         lax.fori_loop(0, last + 1, step, (state, first))
 
     def _skip(self, start: Start) -> None:
+        if self.inputs.rows is not None:
+            return
+
         @pl.loop(0, self.inputs.num_tokens)
         def _(t: jax.Array) -> None:
-            self._fill(t, jnp.where(is_slot(self._slot(t), self.pool_gmem), start.otherwise, 0.0))
+            self._fill(t, filler(start, self._slot(t), self.inputs.slots, self.pool_gmem))
 
     def _fetch(self, t: jax.Array | int) -> _Fetched:
         heads = self.options.heads
@@ -129,11 +146,11 @@ class _KdaCta:
             a=self.head,
             b=self.head,
         )
-        refs = (x.at[self.request, t, i] for x, i in zip(self.inputs.tokens, columns, strict=True))
+        refs = (x.at[self.row, t, i] for x, i in zip(self.inputs.tokens, columns, strict=True))
         return Raw(*map(load, refs)), self._slot(t)
 
     def _slot(self, t: jax.Array | int) -> jax.Array:
-        return self.inputs.slots[self.request, t if self.inputs.keeps_each else 0]
+        return self.inputs.slots.of_token(self.request, t)
 
     def _tile_in(self, start: Start, slot: jax.Array) -> Any:
         head = self.pool_gmem.at[*start.layer, slot, self.head]
@@ -141,7 +158,7 @@ class _KdaCta:
         return head.at[own] if self.options.k_axis else head.at[:, own]
 
     def _put(self, t: jax.Array, out: jax.Array) -> None:
-        ref = self.out_gmem.at[self.request, t, self.head, pl.ds(self.first_value, self.block_v)]
+        ref = self.out_gmem.at[self.row, t, self.head, pl.ds(self.first_value, self.block_v)]
         store_small(ref, out.astype(ref.dtype))
 
     def _fill(self, t: jax.Array, value: jax.Array | float) -> None:

@@ -29,11 +29,16 @@ def unsupported(options: KdaOptions) -> str | None:
     return f"it needs K and V of 64, 128 or 256, not {heads.k_dim} and {heads.v_dim}"
 
 
+def largest(options: KdaOptions) -> MosaicKdaConfig:
+    """Returns the config with the fewest CTAs."""
+    return MosaicKdaConfig(block_v=min(_MOST_ELEMENTS // options.heads.k_dim, options.heads.v_dim))
+
+
 def choose(options: KdaOptions, operands: KdaOperands, _: object) -> MosaicKdaConfig:
     """Returns the largest tile that gives each SM two CTAs, or the smallest for many waves."""
     heads = options.heads
-    block_v = min(_MOST_ELEMENTS // heads.k_dim, heads.v_dim)
-    per_sm = len(operands.tokens.b) * heads.num_v_heads * heads.v_dim / options.target.num_sms
+    block_v = largest(options).block_v
+    per_sm = operands.num_requests * heads.num_v_heads * heads.v_dim / options.target.num_sms
     # Small tiles end the last wave sooner: by 0.4 to 1 us on 32 requests, against 64 channels. But
     # with 4 tokens to activate they lose 15%, and they would cut the rows of a "kv" pool.
     if per_sm > _CTAS_PER_SM * block_v and options.k_axis and operands.num_tokens == 1:

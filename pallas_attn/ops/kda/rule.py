@@ -1,6 +1,7 @@
 """The gated delta rule for one token of one value head. It runs in XLA and in kernels."""
 
 import dataclasses
+import operator
 from typing import Any, NamedTuple
 
 import jax
@@ -47,6 +48,7 @@ class Activations:
     Attributes:
       softplus_beta: It and its inverse are normal float32 numbers.
       linear_from: Past this, softplus(x) is x. It is the threshold over beta.
+      max_beta: 1, or 2 if a write may turn the state's sign.
     """
 
     scale: float
@@ -54,6 +56,7 @@ class Activations:
     lower_bound: float | None
     softplus_beta: float
     linear_from: float
+    max_beta: float
 
     def __call__(self, raw: Raw, parameters: Parameters) -> Token:
         """Applies the norms, the scale and both gates."""
@@ -61,17 +64,31 @@ class Activations:
             lambda x: x.astype(jnp.float32), (raw, parameters)
         )
         if self.l2norm:
-            q, k = (x * lax.rsqrt((x * x).sum() + NORM_EPSILON) for x in (q, k))
-        q *= self.scale if scale is None else self.scale * scale
-        log_decay = self._log_decay(a + dt_bias, jnp.exp(a_log))
-        return Token(q, k, v, _decay(log_decay), lax.logistic(b))
+            q, k = (x * inverse_norm(x) for x in (q, k))
+        q *= self.whole_scale(scale)
+        log_decay = self.log_decay(a + dt_bias, jnp.exp(a_log))
+        return Token(q, k, v, _decay(log_decay), self.beta(b))
 
-    def _log_decay(self, x: jax.Array, rate: jax.Array) -> jax.Array:
+    def whole_scale(self, traced: jax.Array | None) -> jax.Array | float:
+        """Returns what multiplies q, given `Parameters.scale`."""
+        return self.scale if traced is None else self.scale * traced
+
+    def beta(self, b: jax.Array) -> jax.Array:
+        """Returns the write strength."""
+        return self.max_beta * lax.logistic(b)
+
+    def log_decay(self, x: jax.Array, rate: jax.Array, divide: Any = operator.truediv) -> jax.Array:
+        """Returns g, given `a + dt_bias` and `exp(A_log)`. A kernel may bring a faster division."""
         if self.lower_bound is not None:
-            return self.lower_bound * lax.logistic(rate * x)
-        bend = _log1p(jnp.exp(-jnp.abs(self.softplus_beta * x)))
+            return self.lower_bound * divide(1.0, 1 + jnp.exp(-(rate * x)))
+        bend = _log1p(jnp.exp(-jnp.abs(self.softplus_beta * x)), divide)
         softplus = jnp.maximum(x, 0) + bend * (1 / self.softplus_beta)
         return -rate * jnp.where(x > self.linear_from, x, softplus)
+
+
+def inverse_norm(x: jax.Array) -> jax.Array:
+    """Returns what normalises the last axis."""
+    return lax.rsqrt((x * x).sum(-1) + NORM_EPSILON)
 
 
 def _decay(g: jax.Array) -> jax.Array:
@@ -83,9 +100,9 @@ def _decay(g: jax.Array) -> jax.Array:
     return jnp.where(g > -1 / 8, series.evaluate(series.EXP, g), jnp.exp(g))
 
 
-def _log1p(x: jax.Array) -> jax.Array:
+def _log1p(x: jax.Array, divide: Any) -> jax.Array:
     """Returns ln(1 + x) for x in [0, 1], as 2 atanh(x / (2 + x)). Mosaic has no log1p."""
-    z = x / (2 + x)
+    z = divide(x, 2 + x)
     return z * series.evaluate(series.ATANH, z * z)
 
 

@@ -14,18 +14,28 @@ import jax
 import triton
 import triton.language as tl
 
-from pallas_attn.core import series
 from pallas_attn.core.integers import ceil_div, padded
-from pallas_attn.ops.kda import rule
 from pallas_attn.ops.kda.call import Heads, KdaOperands, KdaOptions
 from pallas_attn.ops.kda.rule import Raw, Token
 from pallas_attn.ops.kda.triton_config import TritonKdaConfig
-from pallas_attn.parts.triton.arithmetic import exp, find_layer, nan_where, polynomial, within
+from pallas_attn.ops.kda.triton_rule import (
+    decay_of,
+    head_in,
+    inverse_norm,
+    log_decay,
+    strength,
+    whole_scale,
+)
+from pallas_attn.parts.triton.arithmetic import exp
 from pallas_attn.parts.triton.launch import Launch
-
-_NORM_EPSILON = tl.constexpr(rule.NORM_EPSILON)
-_EXP_SERIES = tl.constexpr(series.EXP)
-_ATANH_SERIES = tl.constexpr(series.ATANH)
+from pallas_attn.parts.triton.states import (
+    SlotsSpec,
+    describe_slots,
+    filler,
+    find_start,
+    is_slot,
+    token_index,
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,10 +44,8 @@ class _KdaKernel:
     config: TritonKdaConfig
     widths: tuple[int, ...]  # Of the rows that hold q, k and v.
     num_tokens: int
-    columns: int  # Of the slots.
     per_head: bool  # Whether a head has one decay.
-    num_layers: int
-    num_slots: int
+    slots: SlotsSpec
 
     @property
     def heads(self) -> Heads:
@@ -64,12 +72,10 @@ def decode(
         config,
         tuple(x.shape[-1] for x in tokens[:3]),
         operands.num_tokens,
-        columns=operands.slots.shape[1],
-        per_head=tokens.a.shape == tokens.b.shape,
-        num_layers=len(pool),
-        num_slots=pool.shape[-4],
+        operands.per_head,
+        describe_slots(operands.slots, pool),
     )
-    num_ctas = len(tokens.b) * heads.num_v_heads * kernel.tiles
+    num_ctas = operands.num_requests * heads.num_v_heads * kernel.tiles
     out = jax.ShapeDtypeStruct((*tokens.b.shape, heads.v_dim), tokens.v.dtype)
     launch = Launch(kda_decode, kernel, num_ctas, options.target, config.num_warps)
     return launch(operands, (out, pool))
@@ -88,47 +94,44 @@ def kda_decode(inputs: KdaOperands, outputs: tl.tuple, static: tl.constexpr) -> 
     values = part * static.config.block_v + tl.arange(0, static.config.block_v)
     offsets, exists = _locate(values, static)
     first_row = request * static.num_tokens
+    if inputs.rows is not None:
+        first_row = tl.load(inputs.rows + request).to(tl.int64)
     raw = _read(inputs.tokens, first_row, head, keys, values, static)
     bias = _gate_input(inputs.parameters.dt_bias, head, keys, static).to(tl.float32)
     rate = exp(tl.load(inputs.parameters.A_log + head).to(tl.float32))
-    scale = static.options.activations.scale
-    if inputs.parameters.scale is not None:
-        scale *= tl.load(inputs.parameters.scale)
+    scale = whole_scale(inputs.parameters, static.options.activations)
 
-    layer, sound = find_layer(inputs.layer, static.num_layers)
-    slots = inputs.slots + request * static.columns
-    column = 0
-    if inputs.num_accepted is not None:
-        column = tl.load(inputs.num_accepted + request) - 1
-        sound &= within(column, 0, static.columns)
-    start = tl.load(slots + tl.where(sound, column, 0))
-    runs = sound & within(start, 0, static.num_slots)
-    home = _head(pool, layer, start, head, static) + offsets
-    state = tl.load(home, exists & runs, 0).to(tl.float32)
+    slots: tl.constexpr = static.slots
+    start = find_start(inputs.slots, request, slots)
+    source = head_in(pool, start.layer + start.slot, head, static) + offsets
+    state = tl.load(source, exists & start.runs & ~start.fresh, 0).to(tl.float32)
 
     for t in range(static.num_tokens):
         q, k, v, decay, beta = _activate(raw, bias, rate, scale, static.options.activations)
         ahead = first_row + tl.minimum(t + 1, static.num_tokens - 1)
         raw = _read(inputs.tokens, ahead, head, keys, values, static)
-        slot = tl.load(slots + t) if static.columns > 1 else start
-        live = within(slot, 0, static.num_slots)
-        if static.columns > 1:  # Padding leaves the state as it is.
+        slot = token_index(inputs.slots, request, t, start, slots)
+        live = start.runs & is_slot(slot, slots)
+        if slots.columns > 1:  # Padding leaves the state as it is.
             k = tl.where(live, k, 0.0)
             decay = tl.where(live, decay, 1.0)
 
         state *= _along_k(decay, static)
         correction = tl.where(live, beta * (v - _sum_keys(state * _along_k(k, static))), 0.0)
         state = tl.fma(_along_k(k, static), correction[:, None, None], state)
-        if static.columns > 1:
-            draft = _head(pool, layer, slot, head, static) + offsets
-            tl.store(draft, state.to(pool.dtype.element_ty), exists & runs & live)
+        if slots.keeps_each:
+            draft = head_in(pool, start.layer + slot, head, static) + offsets
+            tl.store(draft, state.to(pool.dtype.element_ty), exists & live)
 
-        result = _sum_keys(state * _along_k(q, static))
-        result = tl.where(runs & live, result, nan_where(live & ~sound, 0.0))
+        result = tl.where(live, _sum_keys(state * _along_k(q, static)), filler(start, slot, slots))
         to = out + ((first_row + t) * heads.num_v_heads + head) * heads.v_dim + values
-        tl.store(to, result.to(out.dtype.element_ty), values < heads.v_dim)
-    if static.columns == 1:
-        tl.store(home, state.to(pool.dtype.element_ty), exists & runs)
+        written = values < heads.v_dim
+        if inputs.rows is not None:
+            written &= live
+        tl.store(to, result.to(out.dtype.element_ty), written)
+    if not slots.keeps_each:
+        home = head_in(pool, start.layer + start.destination, head, static) + offsets
+        tl.store(home, state.to(pool.dtype.element_ty), exists & start.runs)
 
 
 @triton.jit
@@ -150,14 +153,6 @@ def _along_k(x: tl.tensor, static: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _sum_keys(tile: tl.tensor) -> tl.tensor:
     return tl.sum(tl.reshape(tile, (tile.shape[0], tile.shape[1] * tile.shape[2])), 1)
-
-
-@triton.jit
-def _head(
-    pool: tl.tensor, layer: tl.tensor, slot: tl.tensor, head: tl.tensor, static: tl.constexpr
-) -> tl.tensor:
-    index = (layer * static.num_slots + slot) * static.heads.num_v_heads + head
-    return pool + index * (static.heads.k_dim * static.heads.v_dim)
 
 
 @triton.jit
@@ -189,21 +184,11 @@ def _activate(
     q = raw.q.to(tl.float32)
     k = raw.k.to(tl.float32)
     v = raw.v.to(tl.float32)
-    x = raw.a.to(tl.float32) + bias
-    beta = _logistic(raw.b.to(tl.float32))
     if how.l2norm:
-        q *= tl.rsqrt(tl.sum(q * q) + _NORM_EPSILON)
-        k *= tl.rsqrt(tl.sum(k * k) + _NORM_EPSILON)
-    q *= scale
-    if how.lower_bound is not None:
-        g = how.lower_bound * _logistic(rate * x)
-    else:
-        small = exp(-tl.abs(how.softplus_beta * x))
-        z = small / (2 + small)
-        bend = z * polynomial(z * z, _ATANH_SERIES)
-        softplus = tl.maximum(x, 0) + bend * (1 / how.softplus_beta)
-        g = -rate * tl.where(x > how.linear_from, x, softplus)
-    return Token(q, k, v, tl.where(g > -1 / 8, polynomial(g, _EXP_SERIES), exp(g)), beta)
+        q *= inverse_norm(q, 0)
+        k *= inverse_norm(k, 0)
+    decay = decay_of(log_decay(raw.a.to(tl.float32) + bias, rate, how))
+    return Token(q * scale, k, v, decay, strength(raw.b, how))
 
 
 @triton.jit
@@ -231,8 +216,3 @@ def _gate_input(
     else:
         x = tl.load(array + head * static.heads.k_dim + keys, keys < static.heads.k_dim, 0)
     return x
-
-
-@triton.jit
-def _logistic(x: tl.tensor) -> tl.tensor:
-    return 1 / (1 + exp(-x))

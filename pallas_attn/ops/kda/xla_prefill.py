@@ -12,13 +12,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_attn.cache.states import Start, filler, find_starts
 from pallas_attn.core.integers import cdiv, ceil_div, offsets_in_order
 from pallas_attn.ops.kda import spans, xla
-from pallas_attn.ops.kda.call import KdaOperands, KdaOptions, Start, is_slot
+from pallas_attn.ops.kda.call import KdaOperands, KdaOptions
+from pallas_attn.ops.kda.chunked.plan import CHUNK
 from pallas_attn.ops.kda.rule import Token
 from pallas_attn.ops.kda.spans import matmul
+from pallas_attn.parts import xla_states
 
-CHUNK = 64
 _MOST_CHUNKS = 64  # In a group.
 _MOST_ELEMENTS = 2**25  # In a group's chunks, counting a square state for each head of each.
 
@@ -58,40 +60,41 @@ def prefill(
     operands: KdaOperands,
     pool: jax.Array,
     offsets: jax.Array,
-    fresh: jax.Array,
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the output `[N, HV, V]` and the pool."""
     options, config = static
     heads = options.heads
     num_rows = len(operands.tokens.b)
-    size = len(fresh)
+    size = operands.num_requests
     head_shape = heads.num_v_heads, heads.v_dim
     out = jnp.zeros((num_rows + CHUNK, *head_shape), operands.tokens.v.dtype)
     if not size:
         return out[:num_rows], pool
-    if not num_rows:  # There is nothing to gather from, but fresh slots are still cleared.
+    if not num_rows:  # There is nothing to gather from, but slots are still cleared or copied.
         tokens = jax.tree.map(lambda x: jnp.zeros((1, *x.shape[1:]), x.dtype), operands.tokens)
         operands = operands._replace(tokens=tokens)
 
-    start = xla.find_starts(operands, pool)
+    start = find_starts(operands.slots, pool)
     in_order = offsets_in_order(offsets[:-1], offsets[1:], jnp.arange(size), num_rows)
     lens = jnp.where(in_order, jnp.diff(offsets), 0)
-    counts = jnp.where(start.runs & in_order, jnp.maximum(cdiv(lens, CHUNK), fresh), 0)
+    counts = jnp.maximum(cdiv(lens, CHUNK), start.always_writes)
+    counts = jnp.where(start.runs & in_order, counts, 0)
     most_chunks = max(num_rows - 1, 0) // CHUNK + size
     chunks = _find_chunks(_groups(config, most_chunks), counts, offsets, num_rows)
 
     def add_group(i: jax.Array, progress: _Progress) -> _Progress:
         group = _Chunks(*(x[i] for x in chunks))
-        return _run_group(options, operands, start, fresh, group, progress)
+        return _run_group(options, operands, start, group, progress)
 
     progress = _Progress(out, pool, jnp.zeros((heads.num_v_heads, heads.k_dim, heads.v_dim)))
     num_groups = cdiv(counts.sum(), chunks.request.shape[1])
     out, pool, _ = lax.fori_loop(0, num_groups, add_group, progress)
 
     request = jnp.repeat(jnp.arange(size), lens, total_repeat_length=num_rows)
-    live = (jnp.arange(num_rows) < offsets[-1]) & is_slot(start.slot, pool)[request]
+    live = jnp.arange(num_rows) < offsets[-1]
+    fillers = filler(start, start.slot, operands.slots, pool)
     ran = live & start.runs[request] & in_order
-    otherwise = jnp.where(in_order, jnp.where(live, start.otherwise[request], 0), jnp.nan)
+    otherwise = jnp.where(in_order, jnp.where(live, fillers[request], 0), jnp.nan)
     return jax.vmap(jnp.where)(ran, out[:num_rows], otherwise.astype(out.dtype)), pool
 
 
@@ -115,26 +118,26 @@ def _run_group(
     options: KdaOptions,
     operands: KdaOperands,
     start: Start,
-    fresh: jax.Array,
     chunks: _Chunks,
     progress: _Progress,
 ) -> _Progress:
     # Each request in the group has a float32 state at hand, so a chunk only has to name its own.
     which = jnp.cumsum(chunks.opens) - chunks.opens[0]
 
-    def slots(where: jax.Array) -> jax.Array:
-        none = jnp.full(min(len(fresh), len(which)), -1)
-        return none.at[which].max(jnp.where(where, start.slot[chunks.request], -1))
+    def slots(among: jax.Array, where: jax.Array) -> jax.Array:
+        none = jnp.full(min(len(among), len(which)), -1)
+        return none.at[which].max(jnp.where(where, among[chunks.request], -1))
 
     def keys_first(states: jax.Array) -> jax.Array:  # Its own inverse.
         return states.mT if options.k_axis else states
 
-    resumes = chunks.opens & ~fresh[chunks.request]
-    states = keys_first(xla.read(progress.pool, start.layer, slots(resumes)))
+    resumes = chunks.opens & ~start.fresh[chunks.request]
+    states = keys_first(xla_states.read(progress.pool, start.layer, slots(start.slot, resumes)))
     states = states.at[0].set(jnp.where(chunks.opens[0], states[0], progress.state))
     tokens = _gather(options, operands, chunks)
     states, out = _scan(tokens, which, chunks.first_row, states, progress.out)
-    pool = xla.write(progress.pool, start.layer, slots(chunks.closes), keys_first(states))
+    destinations = slots(start.destination, chunks.closes)
+    pool = xla_states.write(progress.pool, start.layer, destinations, keys_first(states))
     return _Progress(out, pool, states[which[-1]])
 
 
@@ -142,7 +145,7 @@ def _gather(options: KdaOptions, operands: KdaOperands, chunks: _Chunks) -> Toke
     """Returns `[chunks, HV, CHUNK, ...]` tokens. Those past a request's end change no state."""
     live = (jnp.arange(CHUNK) < chunks.length[:, None]).ravel()
     rows = jnp.where(live, (chunks.first_row[:, None] + jnp.arange(CHUNK)).ravel(), -1)
-    raw = jax.tree.map(lambda x: xla.take(x, rows), operands.tokens)
+    raw = jax.tree.map(lambda x: xla_states.take(x, rows), operands.tokens)
     tokens = xla.activate(options, raw, operands.parameters)
     # A key of zeros writes nothing, but a gate of zeros would still decay.
     tokens = tokens._replace(decay=jax.vmap(jnp.where, (0, 0, None))(live, tokens.decay, 1))

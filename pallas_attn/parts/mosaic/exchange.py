@@ -11,12 +11,16 @@ from pallas_attn.parts.mosaic.versions import store_small
 
 def exchange(refs: Any, values: Any, *, interpret: bool) -> None:
     """Stores a pytree in shared memory, where any thread may read it until the next exchange."""
+    meet(interpret=interpret)
+    jax.tree.map(lambda x, ref: store_small(ref, x), values, refs)
+    meet(interpret=interpret)
+
+
+def meet(*, interpret: bool) -> None:
+    """Waits for the other warps of this warpgroup."""
     # `commit_smem` is also a fence, and so would wait for every load from global memory.
     # That costs up to 0.3 us on one KDA request.
-    meet = plgpu.commit_smem if interpret else plgpu.inline_mgpu()(_meet)
-    meet()
-    jax.tree.map(lambda x, ref: store_small(ref, x), values, refs)
-    meet()
+    (plgpu.commit_smem if interpret else plgpu.inline_mgpu()(_meet))()
 
 
 def _meet(_: Any) -> None:

@@ -14,6 +14,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn.parts.mosaic.consumer import Consumer, SoFar
+from pallas_attn.parts.mosaic.matmul import accumulate
 from pallas_attn.parts.mosaic.online_softmax import Running, Weighed
 from pallas_attn.parts.mosaic.stream import Stream, Tile
 
@@ -53,7 +54,7 @@ def overlapped(consumer: Consumer, tiles: Tiles, count: jax.Array) -> SoFar:
             return _softmax(consumer, tile, scores, running)
 
         # Leaving the accumulator's scope awaits P V.
-        acc, new = _accumulate(while_adding, acc, first, consumer.softmax.interpret)
+        acc, new = accumulate(while_adding, acc, first, interpret=consumer.softmax.interpret)
         values.free(tile.step - 1)
         p, acc = consumer.ready(new.p, new.rescale, acc)
         return p, SoFar(acc, new.running)
@@ -89,21 +90,6 @@ def _softmax(consumer: Consumer, tile: Tile, scores: jax.Array, running: Running
     weighed = weighed._replace(p=lax.optimization_barrier(weighed.p))
     consumer.stream.take_values(tile)
     return weighed
-
-
-def _accumulate(body: Callable[[Any], Any], acc: jax.Array, like: Any, interpret: bool) -> Any:
-    """Runs `body` on an accumulator. Returns its final value, and a result shaped `like`."""
-    if interpret:  # It takes the registers of two CTAs for the same memory, and reports a race.
-        zeros = plgpu.ACC((len(acc), acc.shape[1]), acc.dtype)
-        result, added = pl.run_scoped(lambda ref: (body(ref), ref[...]), zeros)
-        return acc + added, result
-
-    def run(refs: Any) -> None:
-        acc_ref, result_refs = refs
-        for ref, x in zip(*map(jax.tree.leaves, (result_refs, body(acc_ref))), strict=True):
-            ref[...] = x
-
-    return pl.run_state(run)((plgpu.ACC.init(acc), jax.tree.map(jnp.zeros_like, like)))
 
 
 def skip(stream: Stream, tiles: Tiles, count: jax.Array) -> None:

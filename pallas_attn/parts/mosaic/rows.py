@@ -30,7 +30,7 @@ def gather_rows(
 ) -> jax.Array:
     """Returns `ref[rows]`, or some `channels` of it.
 
-    The reference is contiguous, and seen as `[N]` or `[N, D]` like the layout.
+    The reference is seen as `[N]` or `[N, D]` like the layout. Its rows are evenly spaced.
     """
     if not _has_columns(layout.to_mgpu()):
         if interpret:
@@ -70,7 +70,7 @@ def scatter_rows(
     first_channel: int = 0,
     interpret: bool,
 ) -> None:
-    """Sets `ref[rows] = values` in a contiguous reference, skipping negative rows.
+    """Sets `ref[rows] = values` in such a reference, skipping negative rows.
 
     Values that are narrower than a row go to its channels from `first_channel` on.
     """
@@ -112,7 +112,7 @@ def read_in_each_warp(ref: Any, *, interpret: bool) -> tuple[jax.Array, jax.Arra
 
 
 def prefetch_rows(ref: Any, rows: jax.Array, layout: Any, *, interpret: bool) -> None:
-    """Calls rows of a contiguous `[N, D]` reference into L2, or row 0 for negative ones."""
+    """Calls rows of an `[N, D]` reference into L2, or row 0 for negative ones."""
     if interpret:
         return
     row_bytes = ref.shape[-1] * ref.dtype.itemsize
@@ -120,9 +120,10 @@ def prefetch_rows(ref: Any, rows: jax.Array, layout: Any, *, interpret: bool) ->
     @plgpu.inline_mgpu(arg_types=(READ_ONLY, layout))
     def prefetch(_: Any, memref: Any, rows: Any) -> None:
         i8, i64 = map(ir.IntegerType.get_signless, (8, 64))
+        stride = mgpu.c(_row_stride(memref) * ref.dtype.itemsize, i64)
         void = ir.Type.parse("!llvm.void")
         for row in own_rows(rows):
-            offset = arith.muli(arith.extui(i64, row), mgpu.c(row_bytes, i64))
+            offset = arith.muli(arith.extui(i64, row), stride)
             first = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(memref), [offset], i8)
             for line in range(0, row_bytes, _LINE_BYTES):
                 pointer = mgpu.utils.getelementptr(first, [line], i8)
@@ -176,6 +177,11 @@ def _load(register: Any, pointer: Any) -> Any:
     return vector.bitcast(register, llvm.load(as_bytes, pointer))
 
 
+def _row_stride(memref: Any) -> int:
+    strides, _ = memref.type.get_strides_and_offset()
+    return int(strides[-2])
+
+
 def _has_columns(layout: Any) -> bool:
     return len(layout.base_tile_shape) == 2
 
@@ -189,7 +195,7 @@ def _pointers(memref: Any, row: Any, columns: range | None, layout: Any) -> Iter
         stride = layout.base_tile_shape[-1]
         size = layout.vector_length
         lane = arith.remui(arith.extui(i64, mgpu.thread_idx()), mgpu.c(stride // size, i64))
-        offset = arith.muli(offset, mgpu.c(memref.type.shape[-1], i64))
+        offset = arith.muli(offset, mgpu.c(_row_stride(memref), i64))
         offset = arith.addi(offset, arith.muli(lane, mgpu.c(size, i64)))
         steps = columns[::stride]
     element = ir.IntegerType.get_signless(mgpu.utils.bitwidth(memref.type.element_type))

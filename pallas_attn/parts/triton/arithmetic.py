@@ -34,6 +34,12 @@ def exp(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def logistic(x: tl.tensor) -> tl.tensor:
+    """Returns the sigmoid."""
+    return 1 / (1 + exp(-x))
+
+
+@triton.jit
 def polynomial(x: tl.tensor, coefficients: tl.constexpr) -> tl.tensor:
     """Evaluates it by Horner's rule. The highest power comes first."""
     total = tl.full(x.shape, coefficients[0], tl.float32)

@@ -1,0 +1,1 @@
+"""KDA prefill on the tensor cores: one kernel summarises every chunk, and another scans them."""

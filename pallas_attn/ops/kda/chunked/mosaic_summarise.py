@@ -1,0 +1,392 @@
+"""The Mosaic kernel that summarises chunks. `summary.py` has the method.
+
+Grid: a CTA for each SM. Its warpgroups share the constant matrices and nothing else. Each takes
+every so many pairs of a chunk and a head, and one's exponentials run beside another's matmuls.
+
+Timeline: a warpgroup loads its rows straight into registers, and calls the next ones into L2. With
+a decay for each channel, every level then finds its own scores and joins the inverse. With one for
+each head, the heads of a group share one product of scores, and the levels only join.
+
+Budget: a decay for each channel takes two warpgroups of 255 registers, and 120 KiB of constants.
+Otherwise four have 128 each.
+"""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_attn.attention.softmax import LOG2E
+from pallas_attn.core.integers import cdiv, divide
+from pallas_attn.ops.kda.call import KdaOperands, KdaOptions
+from pallas_attn.ops.kda.chunked import summary
+from pallas_attn.ops.kda.chunked.mosaic_config import MosaicChunkedConfig
+from pallas_attn.ops.kda.chunked.mosaic_rows import ChunkRows, as_matrices, head_columns
+from pallas_attn.ops.kda.chunked.plan import CHUNK, ChunkTable
+from pallas_attn.ops.kda.chunked.summary import LEVELS, SPAN, Summaries, SummaryFormat
+from pallas_attn.ops.kda.rule import inverse_norm
+from pallas_attn.parts.mosaic import launch
+from pallas_attn.parts.mosaic.approximate import quotient
+from pallas_attn.parts.mosaic.exchange import exchange, meet
+from pallas_attn.parts.mosaic.matmul import matmul, matmuls
+from pallas_attn.parts.mosaic.registers import WGMMA, WIDE, iota, load_per_column, spread
+from pallas_attn.parts.mosaic.relabel import relabel
+from pallas_attn.parts.mosaic.ring import swizzled
+from pallas_attn.parts.mosaic.rows import scatter_rows
+from pallas_attn.parts.mosaic.versions import store_small
+
+_HALF = jnp.float16
+_SQUARE = (CHUNK, CHUNK)
+
+
+class _Constants(NamedTuple):
+    masks: Any
+    sums: Any  # None if the summary is factored.
+
+
+class _Workspace(NamedTuple):
+    """A warpgroup's shared memory. The matrices are float16."""
+
+    keys: Any
+    gates: Any  # None if the summary is factored.
+    overlaps: Any  # Each key times the earlier ones, its beta and the decays between.
+    inverse: Any
+    vectors: Any  # Two of 64 float32 numbers.
+
+
+def summarise(
+    options: KdaOptions,
+    config: MosaicChunkedConfig,
+    operands: KdaOperands,
+    chunks: ChunkTable,
+    outputs: tuple[Summaries, jax.Array],
+) -> tuple[Summaries, jax.Array]:
+    """Returns the summaries, and the output with the rows of chunks that do not run filled in."""
+    form = config.form
+    count = config.num_summarisers
+    constants = _Constants(summary.masks(), None if form.factored else summary.sums())
+    keys = swizzled((count, CHUNK, max(form.heads.k_dim, 2 * CHUNK)), _HALF)
+    gates = None if form.factored else swizzled((count, CHUNK, form.heads.k_dim), _HALF)
+    square = swizzled((count, *_SQUARE), _HALF)
+    vectors = plgpu.SMEM((count, 2, CHUNK), jnp.float32)
+    scratch = (
+        jax.tree.map(lambda x: swizzled(x.shape, _HALF), constants),
+        plgpu.Barrier(num_arrivals=len(jax.tree.leaves(constants))),
+        _Workspace(keys, gates, square, square, vectors),
+    )
+
+    def kda_summarise(inputs: Any, outputs: Any, scratch: Any) -> None:
+        operands, chunks, constants_gmem = inputs
+        constants_smem, loaded, workspaces = scratch
+        role = lax.axis_index(launch.ROLE)
+
+        @pl.when(role == 0)
+        def _() -> None:
+            copy = functools.partial(plgpu.copy_gmem_to_smem, barrier=loaded)
+            jax.tree.map(copy, constants_gmem, constants_smem)
+
+        kind = _PerHead if form.factored else _PerChannel
+        summariser = kind(options, form, operands, chunks, *outputs, constants_smem, workspaces)
+        plgpu.barrier_wait(loaded)
+        summariser.run(role * lax.axis_size("cta") + lax.axis_index("cta"))
+
+    return launch.launch_in_place(
+        kda_summarise,
+        (operands._replace(tokens=as_matrices(operands.tokens)), chunks, constants),
+        outputs,
+        scratch=scratch,
+        grid={"cta": options.target.num_sms},
+        num_roles=count,
+        target=options.target,
+    )
+
+
+class _Task(NamedTuple):
+    chunk: jax.Array
+    head: jax.Array  # The first of its value heads.
+    rows: ChunkRows
+
+
+@dataclasses.dataclass(frozen=True)
+class _Summariser:
+    """What both kinds of decay share.
+
+    Channels of q, k and g are relabelled alike between WIDE and WGMMA. No product over them cares.
+    """
+
+    options: KdaOptions
+    form: SummaryFormat
+    inputs: KdaOperands
+    chunks: ChunkTable
+    summaries_gmem: Summaries
+    out_gmem: Any
+    constants_smem: _Constants
+    smem: _Workspace
+
+    def summarise(self, task: _Task) -> None:
+        raise NotImplementedError
+
+    def run(self, worker: jax.Array) -> None:
+        num_workers = lax.axis_size("cta") * lax.axis_size(launch.ROLE)
+        num_tasks = self.chunks.count[()] * (self.form.heads.num_v_heads // self._task_heads)
+
+        @pl.loop(0, cdiv(jnp.maximum(num_tasks - worker, 0), num_workers))
+        def _(i: jax.Array) -> None:
+            number = worker + i * num_workers
+            task = self._find(number)
+            self._prefetch(self._find(jnp.minimum(number + num_workers, num_tasks - 1)))
+            runs = self.chunks.runs[task.chunk]
+            own = self._with_own_workspace(i)
+            lax.cond(runs, lambda: own.summarise(task), lambda: self._fill(task))
+
+    def _with_own_workspace(self, step: jax.Array) -> "_Summariser":
+        """Addresses that seem to change with each step are not all kept in registers."""
+        zero = step >> 30
+        own = jax.tree.map(lambda ref: ref.at[lax.axis_index(launch.ROLE) + zero], self.smem)
+        constants = jax.tree.map(lambda ref: ref.at[pl.ds(zero, ref.shape[0])], self.constants_smem)
+        return dataclasses.replace(self, smem=own, constants_smem=constants)
+
+    @property
+    def _task_heads(self) -> int:
+        return self.form.heads.group if self.form.factored else 1
+
+    @property
+    def _interpret(self) -> bool:
+        return self.options.target.interpret
+
+    def _find(self, number: jax.Array) -> _Task:
+        chunk, head = divide(number * self._task_heads, self.form.heads.num_v_heads)
+        rows = ChunkRows(self.chunks.first_row[chunk], self.chunks.length[chunk], self._interpret)
+        return _Task(chunk, head, rows)
+
+    def _prefetch(self, task: _Task) -> None:
+        q_gmem, k_gmem, _ = head_columns(self.options, self.inputs.tokens, task.head)
+        task.rows.prefetch(q_gmem)
+        task.rows.prefetch(k_gmem)
+        if not self.inputs.per_head:
+            task.rows.prefetch(self._gate_columns(task))
+
+    def _gate_columns(self, task: _Task) -> Any:
+        size = self.form.heads.k_dim
+        return self.inputs.tokens.a.at[:, pl.ds(task.head * size, size)]
+
+    def _fill(self, task: _Task) -> None:
+        spans = self.form.heads.v_dim // SPAN
+        tile = jnp.full((CHUNK, SPAN), self.chunks.filler[task.chunk].astype(self.out_gmem.dtype))
+
+        @pl.loop(0, self._task_heads * spans)
+        def _(i: jax.Array) -> None:
+            columns = self.out_gmem.at[:, pl.ds((task.head * spans + i) * SPAN, SPAN)]
+            task.rows.store(columns, plgpu.layout_cast(tile, WIDE), WIDE)
+
+    def _load_q_and_k(self, task: _Task) -> list[jax.Array]:
+        refs = head_columns(self.options, self.inputs.tokens, task.head)[:2]
+        return [self._to_wgmma(task.rows.load(ref, WIDE)) for ref in refs]
+
+    def _to_wgmma(self, x: jax.Array) -> jax.Array:
+        return relabel(x, WIDE, WGMMA, interpret=self._interpret)
+
+    def _log2_decay(self, x: jax.Array, head: jax.Array, layout: Any) -> jax.Array:
+        rate = jnp.exp(self.inputs.parameters.A_log[head].astype(jnp.float32))
+        divide = functools.partial(quotient, layout=layout, interpret=self._interpret)
+        return self.options.activations.log_decay(x, rate, divide) * LOG2E
+
+    def _head_gate(self, a: jax.Array, head: jax.Array) -> jax.Array:
+        """Returns each token's log-decay in base 2, where a head has one."""
+        bias = self.inputs.parameters.dt_bias[head].astype(jnp.float32)
+        return self._log2_decay(a.astype(jnp.float32) + bias, head, WGMMA.reduce(1))
+
+    def _mask(self, which: Any) -> jax.Array:
+        return plgpu.load(self.constants_smem.masks.at[which], layout=WGMMA)
+
+    def _store_keys(self, k: jax.Array) -> Any:
+        keys_smem = self.smem.keys.at[:, pl.ds(0, k.shape[1])]
+        keys_smem[...] = k
+        plgpu.commit_smem()
+        return keys_smem
+
+    def _join(self, inverse: jax.Array, level: jax.Array) -> jax.Array:
+        """Makes the inverses of pairs of runs from those of the runs, by block substitution.
+
+        The caller has stored the overlaps, and no warp still reads the stored inverse.
+        """
+        self.smem.inverse[...] = inverse
+        plgpu.commit_smem()
+        across = matmul(inverse, self.smem.overlaps).astype(_HALF) * self._mask(level)
+        return inverse - matmul(across, self.smem.inverse).astype(_HALF)
+
+    def _store_tile(
+        self, task: _Task, head: jax.Array, tile: int, x: jax.Array, layout: Any
+    ) -> None:
+        rows = dataclasses.replace(task.rows, first=task.rows.first - self.chunks.origin[()])
+        tiles_gmem = self.summaries_gmem.tiles
+        rows.store(tiles_gmem.at[head, tile], x.astype(tiles_gmem.dtype), layout)
+
+    def _store_inverse(self, task: _Task, head: jax.Array, inverse: jax.Array) -> None:
+        """Beta comes in last, since float16 would lose a small one. It is the first vector."""
+        inverse = inverse.astype(jnp.float32)
+        inverse *= load_per_column(WGMMA, self.smem.vectors.at[0], inverse)
+        self._store_tile(task, head, self.form.inverse, inverse, WGMMA)
+
+
+def _normalise(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns unit rows in float16, and what made them so."""
+    x = x.astype(jnp.float32)
+    factor = inverse_norm(x)
+    return lax.optimization_barrier(_by_row(x, factor).astype(_HALF)), factor
+
+
+def _times_keys(keys_smem: Any, q: jax.Array) -> list[jax.Array]:
+    """Returns k k^T and q k^T in float16."""
+    columns = keys_smem.transpose((1, 0))
+    return [x.astype(_HALF) for x in matmuls((keys_smem, columns), (q, columns))]
+
+
+def _by_row(x: jax.Array, factor: jax.Array) -> jax.Array:
+    return x * spread(WGMMA, factor.astype(x.dtype), x)
+
+
+class _PerChannel(_Summariser):
+    def summarise(self, task: _Task) -> None:
+        raw_q, raw_k = self._load_q_and_k(task)
+        b = task.rows.load_column(self.inputs.tokens.b, task.head, WGMMA)
+        a = self._load_gates(task)
+        q, _ = _normalise(raw_q)
+        k, _ = _normalise(raw_k)
+        gates = self._activate_gates(task, a)
+        beta = self.options.activations.beta(b.astype(jnp.float32))
+        meet(interpret=self._interpret)  # Every warp has read the last task's gates and beta.
+        self.smem.gates[...] = gates
+        store_small(self.smem.vectors.at[0], beta)
+        plgpu.commit_smem()
+
+        def add_level(level: jax.Array, so_far: tuple[jax.Array, jax.Array]) -> Any:
+            inverse, scores = so_far
+            decays = self._decays(level).astype(_HALF)
+            overlaps, across = _times_keys(self._store_keys(k * decays), q * decays)
+            self.smem.overlaps[...] = _by_row(overlaps, beta)
+            scores += across * self._mask(level)
+            return self._join(inverse, level), scores
+
+        identity = self._mask(summary.DIAGONAL)
+        own = _by_row(identity, (q * k).astype(jnp.float32).sum(1))
+        inverse, scores = lax.fori_loop(0, LEVELS, add_level, (identity, own))
+        self._store_tile(task, task.head, self.form.scores, scores.astype(jnp.float32), WGMMA)
+        self._store_inverse(task, task.head, inverse)
+
+        through = self._decays(summary.THROUGH)
+        self._store_decayed(task, self.form.q_in, q, through)
+        self._store_decayed(task, self.form.k_in, k, through)
+        self._store_last_row(task, through)
+        self._store_decayed(task, self.form.k_out, k, self._decays(summary.AFTER))
+
+    def _load_gates(self, task: _Task) -> jax.Array:
+        if self.inputs.per_head:
+            return task.rows.load_column(self.inputs.tokens.a, task.head, WGMMA)
+        return task.rows.load(self._gate_columns(task), WIDE)
+
+    def _activate_gates(self, task: _Task, a: jax.Array) -> jax.Array:
+        """Returns the log-decays as `summary.sums` takes them, with 0 past the chunk's end."""
+        if self.inputs.per_head:
+            g = spread(WGMMA, self._head_gate(a, task.head), self.smem.gates)
+        else:
+            a = a.astype(jnp.float32)
+            bias = load_per_column(WIDE, self.inputs.parameters.dt_bias.at[task.head], a)
+            g = self._log2_decay(self._to_wgmma(a + bias.astype(jnp.float32)), task.head, WGMMA)
+        units = task.rows.live(WGMMA).astype(jnp.float32) * (1 / summary.GATE_UNIT)
+        return _by_row(jnp.maximum(g, summary.STRONGEST_GATE), units).astype(_HALF)
+
+    def _decays(self, which: Any) -> jax.Array:
+        return jnp.exp2(matmul(self.constants_smem.sums.at[which], self.smem.gates))
+
+    def _to_wide(self, x: jax.Array) -> jax.Array:
+        return relabel(x, WGMMA, WIDE, interpret=self._interpret)
+
+    def _store_decayed(self, task: _Task, first: int, x: jax.Array, decays: jax.Array) -> None:
+        x = lax.optimization_barrier(x)  # Or its float32 form would be kept for its next use.
+        x = self._to_wide((x.astype(jnp.float32) * decays).astype(self.summaries_gmem.tiles.dtype))
+        for i in range(self.form.spans):
+            self._store_tile(task, task.head, first + i, x[:, i * SPAN : (i + 1) * SPAN], WIDE)
+
+    def _store_last_row(self, task: _Task, decays: jax.Array) -> None:
+        index = iota((CHUNK,), 0, WIDE.reduce(1))
+        rows = jnp.where(index == CHUNK - 1, index * 0 + task.head, -1)
+        factors_gmem = self.summaries_gmem.factors.at[task.chunk]
+        scatter_rows(factors_gmem, rows, self._to_wide(decays), WIDE, interpret=self._interpret)
+
+
+class _PerHead(_Summariser):
+    def summarise(self, task: _Task) -> None:
+        last_head = task.head + self._task_heads - 1
+
+        def load_gates(head: jax.Array) -> list[jax.Array]:
+            return [task.rows.load_column(ref, head, WGMMA) for ref in self.inputs.tokens[3:]]
+
+        raw_q, raw_k = self._load_q_and_k(task)
+        first_gates = load_gates(task.head)
+        k, k_factor = _normalise(raw_k)
+        keys_smem = self._store_keys(k)
+        q, q_factor = _normalise(raw_q)
+        products = _times_keys(keys_smem, q)
+        meet(interpret=self._interpret)  # The keys have been read. Their place spares registers.
+        kk_smem, qk_smem = (self.smem.keys.at[:, pl.ds(i * CHUNK, CHUNK)] for i in range(2))
+        kk_smem[...], qk_smem[...] = products
+
+        def add_head(head: jax.Array, gates: list[jax.Array]) -> list[jax.Array]:
+            following = load_gates(jnp.minimum(head + 1, last_head))
+            beta = self.options.activations.beta(gates[1].astype(jnp.float32))
+            through = self._sum_gates(task, head, gates[0], beta)
+            self._store_factors(task, head, through, q_factor, k_factor)
+            between = self._decays_between(through)
+            kk, qk = (plgpu.load(ref, layout=WGMMA) for ref in (kk_smem, qk_smem))
+            self._store_tile(
+                task, head, self.form.scores, (qk * between).astype(jnp.float32), WGMMA
+            )
+            self._store_inverse(task, head, self._invert(_by_row(kk * between, beta)))
+            return following
+
+        lax.fori_loop(task.head, last_head + 1, add_head, first_gates)
+
+    def _sum_gates(self, task: _Task, head: jax.Array, a: jax.Array, beta: jax.Array) -> jax.Array:
+        """Returns the log-decay through each token. It and beta are left in the vectors."""
+        g = jnp.maximum(self._head_gate(a, head), summary.STRONGEST_HEAD_GATE)
+        g = jnp.where(task.rows.live(WGMMA), g, 0.0)
+        beta_smem, sums_smem = (self.smem.vectors.at[i] for i in range(2))
+        exchange((beta_smem, sums_smem), (beta, g), interpret=self._interpret)
+        lower = self._mask(summary.LOWER).astype(jnp.float32)
+        through = (lower * load_per_column(WGMMA, sums_smem, lower)).sum(1)
+        exchange(sums_smem, through, interpret=self._interpret)
+        return through
+
+    def _decays_between(self, through: jax.Array) -> jax.Array:
+        lower = self._mask(summary.LOWER)
+        exponents = spread(WGMMA, through, lower) - load_per_column(
+            WGMMA, self.smem.vectors.at[1], lower
+        )
+        return jnp.exp2(jnp.minimum(exponents, 0.0)).astype(_HALF) * lower
+
+    def _store_factors(
+        self, task: _Task, head: jax.Array, through: jax.Array, q: jax.Array, k: jax.Array
+    ) -> None:
+        whole = self.smem.vectors[1, CHUNK - 1]
+        decays = jnp.exp2(through)
+        factors = q * decays, k * decays, k * jnp.exp2(whole - through), decays
+        for i, factor in enumerate(factors):
+            store_small(
+                self.summaries_gmem.factors.at[task.chunk, head, pl.ds(i * CHUNK, CHUNK)], factor
+            )
+
+    def _invert(self, overlaps: jax.Array) -> jax.Array:
+        self.smem.overlaps[...] = overlaps
+
+        def add_level(level: jax.Array, inverse: jax.Array) -> jax.Array:
+            meet(interpret=self._interpret)
+            return self._join(inverse, level)
+
+        pairs = self._mask(summary.DIAGONAL) - overlaps * self._mask(0)
+        return lax.fori_loop(1, LEVELS, add_level, pairs)
