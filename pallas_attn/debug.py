@@ -7,6 +7,7 @@ from jax.typing import ArrayLike
 
 from pallas_attn.attention import masks
 from pallas_attn.cache.pools import Cache, describe
+from pallas_attn.cache.states import SlotArguments, check_drafts
 from pallas_attn.core import checks
 from pallas_attn.ops.kda import arguments
 
@@ -108,12 +109,17 @@ def check_slots(cache: Cache, slots: ArrayLike) -> None:
 
 
 def check_state_indices(
-    state: ArrayLike, state_indices: ArrayLike, *, num_accepted: ArrayLike | None = None
+    state: ArrayLike,
+    state_indices: ArrayLike,
+    *,
+    num_accepted: ArrayLike | None = None,
+    write_indices: ArrayLike | None = None,
 ) -> None:
-    """Raises `ValueError` if a KDA call would use a slot twice, or take a live token for padding.
+    """Raises `ValueError` if a KDA call would race on a slot, or take a live token for padding.
 
     Negative indices are padding, and pass. It also finds indices past the pool, and requests with
-    live tokens whose `num_accepted` picks no slot to start from.
+    live tokens whose `num_accepted` picks no slot to start from. Indices that pass for KDA's
+    `state` also serve a `causal_conv` pool with as many slots.
 
     >>> import jax.numpy as jnp, pallas_attn as pa
     >>> pa.check_state_indices(jnp.zeros((8, 1, 64, 64)), [5, -1, -1, 5])
@@ -122,31 +128,63 @@ def check_state_indices(
     """
     num_slots = arguments.check_pool(state, "vk").state.shape[-4]
     slots = _on_host("state_indices", state_indices, ("B",), ("B", "T"))
-    _check_distinct("state_indices", slots, num_slots)
     with jax.ensure_compile_time_eval():
-        arguments.check_indices(slots.shape, slots, num_accepted)
-    if slots.ndim == 1:
-        return
+        given = SlotArguments(slots, num_accepted, None, write_indices)
+        check_drafts(given, len(slots), 1, "state", None)
+    if write_indices is None:
+        _check_distinct("state_indices", slots, num_slots)
+    else:
+        _check_in_pool("state_indices", slots, num_slots)
+    sources = slots if slots.ndim == 1 else _find_sources(slots, num_accepted)
+    if write_indices is not None:
+        _check_forks(sources, _on_host("write_indices", write_indices), num_slots)
+
+
+def _find_sources(slots: np.ndarray, num_accepted: ArrayLike | None) -> np.ndarray:
+    """Returns the slot that each row of `slots` starts from, or -1 if it is all padding."""
     accepted = np.ones(len(slots), int)
     if num_accepted is not None:
-        accepted = _on_host("num_accepted", num_accepted, (len(slots),))
+        accepted = _on_host("num_accepted", num_accepted)
+    sources = np.full(len(slots), -1)
     for row in np.flatnonzero((slots >= 0).any(axis=1)):
         if not 1 <= accepted[row] <= slots.shape[1]:
             raise ValueError(
                 f"num_accepted[{row}] is {accepted[row]}, but must be in [1, {slots.shape[1]}]."
             )
-        if slots[row, accepted[row] - 1] < 0:
+        sources[row] = slots[row, accepted[row] - 1]
+        if sources[row] < 0:
             raise ValueError(
                 f"state_indices[{row}, {accepted[row] - 1}] is padding, but the request starts "
                 "there and has live tokens. Keep the slot of its last accepted token in place."
             )
+    return sources
 
 
-def _check_distinct(name: str, slots: np.ndarray, size: int) -> None:
+def _check_forks(sources: np.ndarray, destinations: np.ndarray, num_slots: int) -> None:
+    _check_distinct("write_indices", destinations, num_slots)
+    for row in np.flatnonzero((sources < 0) != (destinations < 0)):
+        raise ValueError(
+            f"Request {row} starts from slot {sources[row]} and write_indices[{row}] is "
+            f"{destinations[row]}, so it is padding. Give it two slots, or -1 for both."
+        )
+    for reader in np.flatnonzero(np.isin(sources, destinations) & (sources != destinations)):
+        if sources[reader] >= 0:
+            (writer,) = np.flatnonzero(destinations == sources[reader])
+            raise ValueError(
+                f"write_indices[{writer}] is {sources[reader]}, the slot that request {reader} "
+                "starts from. Write to a slot that no other request reads."
+            )
+
+
+def _check_in_pool(name: str, slots: np.ndarray, size: int) -> None:
     for at in np.argwhere(slots >= size):
         raise ValueError(
             f"{name}{at.tolist()} is {slots[*at]}, past the pool's {size} slots. Pad with -1."
         )
+
+
+def _check_distinct(name: str, slots: np.ndarray, size: int) -> None:
+    _check_in_pool(name, slots, size)
     values, counts = np.unique(slots[slots >= 0], return_counts=True)
     for slot in values[counts > 1]:
         places = np.argwhere(slots == slot).squeeze().tolist()

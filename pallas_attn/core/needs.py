@@ -33,9 +33,9 @@ NAMES: dict[Part, dict[str, str]] = {
         "jax.experimental.mosaic.gpu": """
             FragmentedArray:_is_signed:_layout:_registers FragmentedArray.splat:is_signed
             TiledLayout:_check_canonical:vector_dim
-            ThreadSubset.WARPGROUP c single_thread thread_idx utils.bitwidth utils.getelementptr
-            utils.is_signed utils.memref_ptr utils.shfl_bfly utils.vector_concat
-            utils.warpgroup_barrier warpgroup_barrier when
+            ThreadSubset.WARPGROUP c single_thread thread_idx utils.bitcast utils.bitwidth
+            utils.getelementptr utils.is_signed utils.memref_ptr utils.shfl_bfly utils.vector_concat
+            utils.vector_slice utils.warpgroup_barrier warpgroup_barrier when
             FragmentedArray.registers TiledLayout.base_tile_shape TiledLayout.canonicalize
             TiledLayout.registers_element_type TiledLayout.registers_shape TiledLayout.vector_length
         """,
@@ -44,12 +44,12 @@ NAMES: dict[Part, dict[str, str]] = {
             CmpIPredicate.eq CmpIPredicate.sge addf addi andi cmpi extui muli ori remui select
         """,
         "jaxlib.mlir.dialects.llvm": """
-            AtomicBinOp.add AtomicOrdering.monotonic addrspacecast atomicrmw:syncscope load store
-            inline_asm:has_side_effects
+            AtomicBinOp.add AtomicOrdering.monotonic addrspacecast atomicrmw:syncscope extractvalue
+            inline_asm:has_side_effects load:alignment ptrtoint store
         """,
         "jaxlib.mlir.dialects.memref": "store",
         "jaxlib.mlir.dialects.nvvm": "vote_sync",
-        "jaxlib.mlir.dialects.vector": "bitcast broadcast extract",
+        "jaxlib.mlir.dialects.vector": "bitcast broadcast extract shuffle",
         "pallas_attn.parts.mosaic.versions": "RefUnion",  # It has one of two homes.
     },
     "interpreter": {
@@ -62,7 +62,7 @@ NAMES: dict[Part, dict[str, str]] = {
         "jax_triton": "triton_call",
         "triton": "jit next_power_of_2",
         "triton.language": """
-            abs arange bfloat16 cast cdiv constexpr cumsum dot:input_precision dtype
+            abs arange bfloat16 cast cdiv constexpr cumsum debug_barrier dot:input_precision dtype
             exp2 expand_dims float16 float32 float8e4nv fma full int32 int64 load log max
             max_contiguous maximum min minimum multiple_of num_programs permute program_id
             range:num_stages reshape rsqrt split static_range store sum tensor

@@ -6,11 +6,13 @@ import jax
 import pytest
 
 import pallas_attn as pa
+from tests.conv import cases as conv_cases
+from tests.conv.problems import make_conv
 from tests.decode import sparse_cases
 from tests.decode.cases import CASES
 from tests.decode.sparse_problems import make_sparse
 from tests.kda import cases as kda_cases
-from tests.kda.problems import make_decode
+from tests.kda.problems import make_decode, make_prompts
 from tests.latent import cases as latent_cases
 from tests.prefill import cases as prefill_cases
 from tests.prefill.problems import make_prefill
@@ -51,6 +53,17 @@ def test_sparse_decode_lowers(name):
 @pytest.mark.parametrize("name", kda_cases.DECODE)
 def test_kda_decode_lowers(name):
     assert "@mosaic_gpu" in lower_for_hopper(*make_decode(**kda_cases.DECODE[name]).call(None))
+
+
+@pytest.mark.parametrize("name", kda_cases.PREFILL)
+def test_kda_prefill_lowers(name):
+    text = lower_for_hopper(*make_prompts(**kda_cases.PREFILL[name]).call(None))
+    assert text.count("@mosaic_gpu") == 3
+
+
+@pytest.mark.parametrize("name", conv_cases.CASES)
+def test_conv_lowers(name):
+    assert "@mosaic_gpu" in lower_for_hopper(*make_conv(**conv_cases.CASES[name]).call(None))
 
 
 @pytest.mark.parametrize("shape", [(40, 7, 64), (2, 4100, 128), (3, 8192, 32, 256)])

@@ -24,7 +24,7 @@ LAYERS = [
     ["compat"],
     ["context_parallel", "debug"],
     [f"ops.{folder.name}" for folder in (PACKAGE / "ops").glob("[a-z]*/")],
-    ["parts.mosaic", "parts.triton", "parts.xla"],
+    ["parts.mosaic", "parts.triton", "parts.xla", "parts.xla_states"],
     ["attention"],
     ["cache"],
     ["core"],

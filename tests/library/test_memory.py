@@ -54,14 +54,20 @@ def traced_calls(times):
     def prefill(q, k, v, offsets, backend=None):
         return pa.prefill(q, k, v, cu_q_lens=offsets, backend=backend)
 
+    def conv(x, weight, history, slots, offsets, backend=None):
+        return pa.causal_conv(x, weight, history, slots, cu_lens=offsets, backend=backend)
+
     def context_parallel(*args, backend=None):
         return in_one_shard(pa.context_parallel_decode, window=100, backend=backend)(*args)
 
     latent = pa.LatentCache(spec((pages, PAGE, SIZE), FP32))
+    history = spec((size, 3, SIZE), FP32)
+    prompts = floats(tokens, 2), floats(tokens, 2), state, lens, offsets
     dense = floats(1, tokens // 2, HEADS, SIZE)
     return {
         "append_kv": (pa.append_kv, cache, kv, kv, each),
         "append_latent": (pa.append_latent, latent, floats(tokens, SIZE), each),
+        "causal_conv": (conv, floats(tokens, SIZE), floats(SIZE, 4), history, lens, offsets),
         "context_parallel_decode": (context_parallel, q, cache, table, lens),
         "context_parallel_slots": (
             in_one_shard(pa.context_parallel_slots, page_size=PAGE),
@@ -78,16 +84,12 @@ def traced_calls(times):
             state,
             lens,
         ),
-        "kda_prefill": (
-            call(pa.kda_prefill, **head),
-            kv,
-            kv,
-            kv,
-            *[floats(tokens, 2)] * 2,
-            state,
-            lens,
-            offsets,
+        "kda_packed_prefill": (
+            call(pa.kda_packed_prefill, **head),
+            floats(tokens, 6 * SIZE),
+            *prompts,
         ),
+        "kda_prefill": (call(pa.kda_prefill, **head), kv, kv, kv, *prompts),
         "merge_states": (pa.merge_states, floats(4, *packed.shape), spec((4, tokens, HEADS), FP32)),
         "paged_decode": (pa.paged_decode, q, cache, table, lens),
         "paged_prefill": (pa.paged_prefill, packed, cache, table, lens, offsets),
@@ -177,7 +179,7 @@ def test_temporary_memory_is_linear(name):
 
 
 @pytest.mark.parametrize("kernel", on_gpu(*KERNELS))
-@pytest.mark.parametrize("name", sorted(set(WITH_KERNELS) - {"kda_prefill"}))
+@pytest.mark.parametrize("name", WITH_KERNELS)
 def test_temporary_memory_of_a_kernel_is_linear(name, kernel):
     assert_linear(*(temporary_bytes(name, times, kernel) for times in (1, 10)))
 

@@ -210,7 +210,9 @@ class _ConvCta:
         return [self.pool_gmem.at[*start.layer, slot, i, self.channels] for i in range(self._kept)]
 
     def _read(self, start: Start) -> _History:
-        stored = (_load(ref).astype(jnp.float32) for ref in self._in_pool(start, start.slot))
+        stored = [_load(ref).astype(jnp.float32) for ref in self._in_pool(start, start.slot)]
+        if self.inputs.slots.fresh is None:
+            return stored
         return [jnp.where(~start.fresh, x, 0.0) for x in stored]
 
     def _write(self, start: Start, slot: jax.Array, history: _History) -> None:

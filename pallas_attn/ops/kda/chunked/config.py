@@ -1,14 +1,16 @@
 """What the chunked kernels of both back ends need of a call, and share of a config."""
 
 import dataclasses
+import itertools
 
 import jax.numpy as jnp
 
 from pallas_attn.core.integers import ceil_div
 from pallas_attn.ops.kda.call import KdaOperands, KdaOptions
+from pallas_attn.ops.kda.chunked.plan import most_chunks
 from pallas_attn.ops.kda.chunked.summary import SummaryFormat
 
-_MOST_SCRATCH_BYTES = 512 * 2**20
+_MOST_SCRATCH_BYTES = 640 * 2**20
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -43,4 +45,9 @@ def unsupported_inputs(options: KdaOptions, operands: KdaOperands) -> str | None
 def round_rows(form: SummaryFormat, operands: KdaOperands) -> int:
     """Returns the rows of the fewest equal rounds whose scratch is within bounds."""
     num_rows = max(len(operands.tokens.b), 1)
-    return ceil_div(num_rows, ceil_div(num_rows * form.row_bytes, _MOST_SCRATCH_BYTES))
+
+    def fits(rows: int) -> bool:
+        scratch = form.declare(rows, most_chunks(operands.num_requests, rows), jnp.float16)
+        return rows == 1 or sum(x.size * x.dtype.itemsize for x in scratch) <= _MOST_SCRATCH_BYTES
+
+    return next(filter(fits, (ceil_div(num_rows, rounds) for rounds in itertools.count(1))))

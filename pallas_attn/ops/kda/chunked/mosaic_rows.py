@@ -11,8 +11,8 @@ from jax.experimental import pallas as pl
 from pallas_attn.ops.kda.call import KdaOptions
 from pallas_attn.ops.kda.chunked.plan import CHUNK
 from pallas_attn.ops.kda.rule import Raw
-from pallas_attn.parts.mosaic.registers import iota, vector_layout
-from pallas_attn.parts.mosaic.rows import gather_rows, prefetch_rows, scatter_rows
+from pallas_attn.parts.mosaic.registers import iota
+from pallas_attn.parts.mosaic.rows import gather_rows, scatter_rows
 
 _ALIGNMENT = 8  # Elements. Rows are read 16 bytes at a time.
 
@@ -64,18 +64,9 @@ class ChunkRows:
         flat = self._clamped(_index(layout)) * ref.shape[1] + column
         return gather_rows(ref, flat, layout.reduce(1), interpret=self.interpret)
 
-    def prefetch(self, ref: Any) -> None:
-        """Calls the rows into L2."""
-        layout = vector_layout(CHUNK)
-        rows = self._clamped(iota((CHUNK,), 0, layout))
-        prefetch_rows(ref, rows, layout, interpret=self.interpret)
-
     def store(self, ref: Any, values: jax.Array, layout: Any) -> None:
         """Stores the rows that exist."""
         rows = jnp.where(self.live(layout), self.first + _index(layout), -1)
-        values = lax.optimization_barrier(
-            values
-        )  # Or their arithmetic moves into each row's branch.
 
         def one_by_one() -> None:
             scatter_rows(ref, rows, values, layout, interpret=self.interpret)

@@ -3,12 +3,12 @@
 Grid: a CTA for each SM. Its warpgroups share the constant matrices and nothing else. Each takes
 every so many pairs of a chunk and a head, and one's exponentials run beside another's matmuls.
 
-Timeline: a warpgroup loads its rows straight into registers, and calls the next ones into L2. With
-a decay for each channel, every level then finds its own scores and joins the inverse. With one for
-each head, the heads of a group share one product of scores, and the levels only join.
+Timeline: a warpgroup loads its rows straight into registers. With a decay for each channel, every
+level then finds its own scores and joins the inverse. With one for each head, the heads of a group
+share one product of scores, and the levels only join.
 
 Budget: a decay for each channel takes two warpgroups of 255 registers, and 120 KiB of constants.
-Otherwise four have 128 each.
+Otherwise three have 168 each.
 """
 
 import dataclasses
@@ -137,9 +137,7 @@ class _Summariser:
 
         @pl.loop(0, cdiv(jnp.maximum(num_tasks - worker, 0), num_workers))
         def _(i: jax.Array) -> None:
-            number = worker + i * num_workers
-            task = self._find(number)
-            self._prefetch(self._find(jnp.minimum(number + num_workers, num_tasks - 1)))
+            task = self._find(worker + i * num_workers)
             runs = self.chunks.runs[task.chunk]
             own = self._with_own_workspace(i)
             lax.cond(runs, lambda: own.summarise(task), lambda: self._fill(task))
@@ -163,13 +161,6 @@ class _Summariser:
         chunk, head = divide(number * self._task_heads, self.form.heads.num_v_heads)
         rows = ChunkRows(self.chunks.first_row[chunk], self.chunks.length[chunk], self._interpret)
         return _Task(chunk, head, rows)
-
-    def _prefetch(self, task: _Task) -> None:
-        q_gmem, k_gmem, _ = head_columns(self.options, self.inputs.tokens, task.head)
-        task.rows.prefetch(q_gmem)
-        task.rows.prefetch(k_gmem)
-        if not self.inputs.per_head:
-            task.rows.prefetch(self._gate_columns(task))
 
     def _gate_columns(self, task: _Task) -> Any:
         size = self.form.heads.k_dim

@@ -101,11 +101,6 @@ class SummaryFormat:
         """The factors of a chunk's head."""
         return 4 * CHUNK if self.factored else self.spans * SPAN
 
-    @property
-    def row_bytes(self) -> int:
-        """The scratch that a token takes."""
-        return self.heads.num_v_heads * self.num_tiles * SPAN * 2
-
     def declare(self, round_rows: int, num_chunks: int, dtype: Any) -> Summaries:
         """Returns the shapes of a round's scratch. Its last chunk may pass the round's last row."""
         heads = self.heads.num_v_heads
