@@ -196,9 +196,14 @@ def configure(backend: Backend | Variant | None, config: Config) -> Config:
 
 
 def choose(
-    name: str, backend: Backend | Variant | None, target: Target, unsupported: Reasons
+    name: str,
+    backend: Backend | Variant | None,
+    target: Target,
+    unsupported: Reasons,
+    *,
+    warn: bool = True,
 ) -> Backend:
-    """Picks the back end for function `name`."""
+    """Picks the back end for function `name`. `warn` says whether to warn of a fall-back to XLA."""
     if isinstance(backend, Variant):
         backend = backend.backend
     if backend is not None and backend not in get_args(Backend):
@@ -214,7 +219,8 @@ def choose(
     if backend is not None:
         raise NotImplementedError(f'{message} Use backend="xla" or None.')
     advice = 'Using XLA, which is slower. Pass backend="xla" to silence this.'
-    warn_once(f"{message} {advice}", FallbackWarning)
+    if warn:
+        warn_once(f"{message} {advice}", FallbackWarning)
     return "xla"
 
 

@@ -14,9 +14,11 @@ from pallas_attn.core import backends
 from pallas_attn.parts.mosaic.config import HEAD_DIMS, HEAD_SIZES, LATENT_SIZES
 from tests.support.call_shapes import (
     config_of,
+    conv,
     decode,
     extras,
     kda,
+    kda_prefill,
     merge,
     paged_prefill,
     prefill,
@@ -28,6 +30,8 @@ from tests.support.problems import BF16, FP8, FP16, FP32
 
 _HEAD_DIMS = [keys if keys == values else (keys, values) for keys, values in HEAD_SIZES]
 _LATENT = {"layout": "latent"}
+_KIMI = (32, 32), (128, 128)
+_QWEN = (16, 32), (128, 128)
 
 
 def _decode_grid():
@@ -64,6 +68,17 @@ def _kda_grid():
         yield k_dim, kda(size, 4, (k_dim, 128), "kv", BF16)
 
 
+def _kda_prefill_grid():
+    """One request leaves a scan's CTA one consumer, and many give it two."""
+    for k_dim, per_head, size in itertools.product((64, 128), (False, True), (1, 64)):
+        yield k_dim, kda_prefill(size, 8192, (16, 32), (k_dim, 128), "kv", BF16, per_head=per_head)
+
+
+def _conv_grid():
+    for channels in (128, 256, 512, 12288):
+        yield channels, conv(8, (8192,), channels)
+
+
 GRIDS = {
     "decode": _decode_grid,
     "sparse": _sparse_grid,
@@ -71,6 +86,8 @@ GRIDS = {
     "latent decode": _latent_decode_grid,
     "latent prefill": _latent_prefill_grid,
     "KDA": _kda_grid,
+    "KDA prefill": _kda_prefill_grid,
+    "conv": _conv_grid,
 }
 
 
@@ -104,6 +121,9 @@ def triton_attention(target):
 
 def _name(family, head_dim, config):
     fields = dict(vars(config))
+    if "form" in fields:
+        fields["form"] = "factored" if config.form.factored else "plain"
+        del fields["decode"]
     if "registers" in fields:
         fields["registers"] = "/".join(map(str, config.registers.by_role.values()))
     return f"{family}, D {head_dim}: " + " ".join(f"{name}={x}" for name, x in fields.items())
@@ -128,6 +148,9 @@ SINGLE_LAUNCHES = {
     "KDA": kda(32, 1, (128, 128), "vk", FP32),
     "KDA, kv": kda(32, 1, (128, 128), "kv", FP32, lower_bound=-5.0),
     "Gated DeltaNet, drafts, K 64": kda(32, 4, (64, 256), "vk", BF16, per_head=True),
+    "conv, decode": conv(32, (32,), 12288),
+    "conv, drafts": conv(32, (32, 4), 8192, drafts=True),
+    "conv, packed, float32": conv(8, (8192,), 12288, dtype=FP32),
 }
 
 # What no config tells apart: where keys come from, schedules, and what XLA does around a kernel.
@@ -148,6 +171,10 @@ _OTHER_PATHS = {
     "merge": merge(3, 8192, 32, 128),
     "merge, 512": merge(3, 8192, 32, 512),
     "KDA, stacked": _stacked(*kda(1, 1, (128, 128), "vk", FP32)),
+    "KDA prefill, fp16, rounds": kda_prefill(4, 65536, *_KIMI, dtype=FP16, lower_bound=-5.0),
+    "KDA prefill, float32 gates": kda_prefill(4, 8192, *_KIMI, gate_dtype=FP32),
+    "KDA prefill, bounded gate": kda_prefill(4, 8192, *_KIMI, lower_bound=-5.0),
+    "Gated DeltaNet prefill, fp16": kda_prefill(4, 8192, *_QWEN, dtype=FP16, per_head=True),
 }
 
 
@@ -173,4 +200,7 @@ TRITON = {
     "latent chunks": paged_prefill((16, 1), (576, 512), 64, BF16, BF16, **_LATENT),
     "merge": merge(3, 8192, 32, 80),
     "KDA": kda(32, 4, (128, 128), "vk", FP32),
+    "KDA prefill": kda_prefill(4, 8192, *_KIMI),
+    "Gated DeltaNet prefill": kda_prefill(4, 8192, (30, 30), (96, 192), per_head=True),
+    "conv": conv(8, (8192,), 12288),
 }

@@ -1,7 +1,7 @@
 """Compiles each of Mosaic's configs for an H100 with no GPU: `python -m tests.compile.mosaic`.
 
-It fails on a spill, a serialised WGMMA, an in-place kernel that XLA has fused, or a launch too
-many. It also plants a spill and a fusion, and fails if it would miss them.
+It fails on a spill, a serialised WGMMA, an in-place kernel that XLA has fused, a launch too many,
+or too much scratch. It also plants a spill and a fusion, and fails if it would miss them.
 
 It needs jax-cuda13-plugin and jax-cuda13-pjrt at JAX's version, and nvidia-cuda-nvcc. It is not a
 pytest module because it sets up JAX's environment before importing it.
@@ -50,18 +50,18 @@ WITH_FUSION = {"xla_gpu_enable_dynamic_slice_fusion": True}
 
 
 def compile_with_log(lowered):
-    """Returns the HLO, and the ptxas log that native code prints. A dump folder is far slower."""
+    """Returns the program, and the ptxas log that native code prints. A dump folder is far slower."""
     sys.stdout.flush()
     stdout = os.dup(1)
     with tempfile.TemporaryFile("w+") as log:
         os.dup2(log.fileno(), 1)
         try:
-            hlo = lowered.compile(WITH_FUSION).as_text()
+            compiled = lowered.compile(WITH_FUSION)
         finally:
             os.dup2(stdout, 1)
             os.close(stdout)
         log.seek(0)
-        return hlo, log.read()
+        return compiled, log.read()
 
 
 def faults_in(log):
@@ -93,16 +93,32 @@ def h100():
     return jax.NamedSharding(jax.sharding.Mesh(gpu.devices, ("x",)), jax.P())
 
 
-def check(function, args, *, backend="mosaic", single_launch=False):
-    """Compiles a call. Returns each kernel's registers, and the faults."""
+def lower(function, args, backend, donated):
     args = jax.tree.map(lambda x: call_shapes.spec(x.shape, x.dtype, sharding=h100()), args)
-    donated = 0 if single_launch else None
     program = jax.jit(functools.partial(function, backend=backend), donate_argnums=donated)
     with backends.tracing_for(H100):
-        hlo, log = compile_with_log(program.lower(*args))
+        return program.lower(*args)
+
+
+def check(function, args, *, backend="mosaic", single_launch=False):
+    """Compiles a call. Returns each kernel's registers, and the faults."""
+    compiled, log = compile_with_log(lower(function, args, backend, 0 if single_launch else None))
+    hlo = compiled.as_text()
     registers = re.findall(r"Used (\d+) registers", log)
     faults = faults_in(log) + fused_in_place_kernels(hlo)
     return registers, faults + (other_work(hlo) if single_launch else [])
+
+
+def scratch_faults():
+    """Holds KDA prefill of 32 heads to its bounds on temporary memory."""
+    faults = []
+    for size, tokens, limit in ((1, 8192, 400), (954, 8192, 400), (1024, 2**19, 1024)):
+        function, args = call_shapes.kda_prefill(size, tokens, (32, 32), (128, 128))
+        compiled, _ = compile_with_log(lower(function, args, "mosaic", donated=0))
+        used = compiled.memory_analysis().temp_size_in_bytes / 2**20
+        print(f"KDA prefill of {size} requests, {tokens} tokens: {used:.0f} of {limit} MiB")
+        faults += [f"{tokens} tokens take too much memory"] * (used > limit)
+    return faults
 
 
 def notices_a_spill():
@@ -137,6 +153,8 @@ def main():
         row = f"JAX {jax.__version__}, {name}: {' and '.join(registers)} registers"
         print(row, *faults, sep="\n  ", flush=True)
         failed |= bool(faults)
+    if any("KDA prefill" in name for name in calls) and (faults := scratch_faults()):
+        sys.exit("\n".join(faults))
     if not notices_a_spill():
         sys.exit("The check missed a planted spill.")
     if not notices_a_fusion():

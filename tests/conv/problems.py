@@ -53,10 +53,14 @@ class Conv:
 
     def run(self, backend):
         step, *args = self.call(backend)
-        out, pool = jax.device_get(jax.jit(step)(*args))
+        return self.tidy(jax.jit(step)(*args))
+
+    def tidy(self, results):
+        out, pool = jax.device_get(results)
         return out.reshape(self.x.shape), pool
 
-    def assert_solved(self, out, pool):
+    def assert_solved(self, out, pool, backend=None):
+        """Every back end has the same plain version."""
         assert (out.dtype, pool.dtype) == (self.x.dtype, self.pool.dtype)
         channels = len(self.weight)
         rows, weight = self.x.reshape(-1, channels), self.weight.reshape(channels, -1)

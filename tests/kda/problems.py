@@ -153,6 +153,15 @@ def make_prompts(lens, *, slots=None, spare=3, extra_columns=0, **keywords):
     return _finish(_draw((sum(lens) + spare,), num_slots, **keywords), picks, extra_columns)
 
 
+def blank(problem, **values):
+    """Sets every input and parameter to zero, or to the given value."""
+    arrays = {x: np.full_like(getattr(problem, x), values.get(x, 0)) for x in (*"qkvab", "pool")}
+    gate = {
+        x: np.full_like(getattr(problem.gate, x), values.get(x, 0)) for x in ("A_log", "dt_bias")
+    }
+    return problem.replace(**arrays).with_gate(**gate)
+
+
 def _finish(problem, picks, extra_columns):
     problem = problem.replace(**picks, extra_columns=extra_columns)
     poison(problem.tokens, problem.b.shape[:-1], problem.pool, problem.requests)

@@ -28,8 +28,12 @@ def run_fla(problem):
     """It gets the gates in float32, which is its most accurate form."""
     q, k, v, a, b = (jnp.asarray(x[None]) for x in problem.tokens)
     gate = problem.gate
-    batch = Batch((q, k, v), a.astype(FP32), b.astype(FP32), jnp.zeros(1, int), gate.A_log, gate.dt_bias)
-    inputs = jax.block_until_ready((jnp.asarray(problem.pool[problem.slots]), fla.activate(batch, None)))
+    batch = Batch(
+        (q, k, v), a.astype(FP32), b.astype(FP32), jnp.zeros(1, int), gate.A_log, gate.dt_bias
+    )
+    inputs = jax.block_until_ready(
+        (jnp.asarray(problem.pool[problem.slots]), fla.activate(batch, None))
+    )
     out, state = fla.prefill(pytorch.from_jax(inputs))
     return out[0].float().cpu().numpy(), state.cpu().numpy()
 
@@ -39,7 +43,9 @@ def run_fla(problem):
 @pytest.mark.parametrize("per_head", [False, True], ids=["KDA", "Gated DeltaNet"])
 def test_error_is_at_most_a_quarter_above_flas(kind, dtype, per_head):
     tokens, common, bias = KINDS[kind]
-    problem = make_prompts([tokens], heads=(2, 2), dims=(128, 128), per_head=per_head, dtype=dtype, spare=0)
+    problem = make_prompts(
+        [tokens], heads=(2, 2), dims=(128, 128), per_head=per_head, dtype=dtype, spare=0
+    )
     keys = as_float(problem.k)
     problem.k[...] = common * keys[0] + (1 - common**2) ** 0.5 * keys
     if bias is not None:
@@ -54,5 +60,7 @@ def test_error_is_at_most_a_quarter_above_flas(kind, dtype, per_head):
     for kernel in KERNELS:
         out, pool = problem.run(kernel)
         ours = errors(out, pool[problem.slots])
-        print(f"{kernel}: output {ours[0]:.1e} and state {ours[1]:.1e}, {np.round(ours / theirs, 2)} of FLA's")
+        print(
+            f"{kernel}: output {ours[0]:.1e} and state {ours[1]:.1e}, {np.round(ours / theirs, 2)} of FLA's"
+        )
         assert (ours <= 1.25 * theirs).all()

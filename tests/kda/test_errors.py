@@ -41,6 +41,11 @@ def prefill(**changes):
     return pa.kda_prefill(**SPLIT | SHARED | {"cu_lens": [0, 1, 2, 3]} | changes)
 
 
+def packed_prefill(**changes):
+    batch = {"mixed_qkv": zeros(3, 96), "cu_lens": [0, 1, 2, 3]}
+    return pa.kda_packed_prefill(**batch | SHARED | changes)
+
+
 def check(slots, **options):
     return pa.check_state_indices(STATE, slots, **options)
 
@@ -61,7 +66,7 @@ BAD_CALLS = {
     ),
     r"a must have shape \[3, 4, 16\] or \[3, 4\]": lambda: packed(a=zeros(3, 64)),
     r"b must have shape \[3, 2, 4\]": lambda: packed(**DRAFTS | {"b": zeros(3, 4)}),
-    r"A_log must have shape \[4\] \(one for each value head": lambda: packed(A_log=zeros(2)),
+    r"A_log must have shape \[4\] or \[1, 1, 4, 1\] \(one": lambda: packed(A_log=zeros(2)),
     "A_log must be an array": lambda: packed(A_log=None),
     r"dt_bias must have shape \[4\]": lambda: packed(a=zeros(3, 4)),
     "dt_bias must have a floating-point dtype": lambda: packed(dt_bias=zeros(4, 16, dtype=int)),
@@ -69,8 +74,13 @@ BAD_CALLS = {
     r"state must have shape \[slots, HV, V, K\]": lambda: packed(state=STATE[0]),
     "state must have no empty axis": lambda: packed(state=STATE[:0]),
     "state_layout must be": lambda: packed(state_layout="VK"),
-    r"state_indices must have shape \[3\] \(": lambda: packed(state_indices=SLOTS),
-    r"state_indices must have shape \[3\] or \[3, 2\]": lambda: packed(**DRAFTS, state_indices=[0]),
+    r"state_indices must have shape \[3\] or \[3, T or more\]": lambda: packed(state_indices=[0]),
+    "a column for each of the 2 tokens": lambda: packed(**DRAFTS, state_indices=[[0]] * 3),
+    r"write_indices must have shape \[3\]": lambda: packed(write_indices=SLOTS),
+    "write_indices must have an integer dtype": lambda: prefill(write_indices=[0.5] * 3),
+    "allow_neg_eigval must be True or False": lambda: packed(allow_neg_eigval=2),
+    r"dt_bias must have shape \[4, 16\] or \[64\]": lambda: packed(dt_bias=zeros(16, 4)),
+    r"mixed_qkv must have shape \[N, width\]": lambda: packed_prefill(mixed_qkv=zeros(1, 3, 96)),
     "state_indices must have an integer dtype": lambda: packed(state_indices=[0.0, 1.0, 2.0]),
     "num_accepted picks a column": lambda: packed(**DRAFTS, num_accepted=[1, 1, 1]),
     r"num_accepted must have shape \[3\]": lambda: packed(
@@ -103,6 +113,11 @@ BAD_CALLS = {
     r"num_accepted\[0\] is 0, but must be in \[1, 2\]": lambda: check(SLOTS, num_accepted=[0] * 3),
     r"state_indices\[1, 1\] is padding": lambda: check(SLOTS, num_accepted=[2] * 3),
     "which has no columns": lambda: check([0], num_accepted=[1]),
+    "write_indices holds 2 more than once": lambda: check([0, 0], write_indices=[2, 2]),
+    r"write_indices\[1\] is 6, past the pool's": lambda: check([0, 0], write_indices=[1, 6]),
+    r"state_indices\[0\] is 9, past the pool's": lambda: check([9, 0], write_indices=[1, 2]),
+    r"\[0\] is 0, the slot that request 1 starts": lambda: check([0, 0], write_indices=[0, 2]),
+    r"write_indices\[1\] is -1, so it is padding": lambda: check([0, 0], write_indices=[1, -1]),
     "state_indices is traced": lambda: jax.jit(check)(np.arange(2)),
 }
 
@@ -115,6 +130,7 @@ def test_bad_call_is_named(message):
 
 def test_value_check_passes_padding_and_runs_in_a_callback():
     check(SLOTS, num_accepted=[2, 1, 0])
+    check([0, 0, 3, -1], write_indices=[1, 2, 3, -1])
     step = jax.jit(lambda slots: jax.debug.callback(check, slots))
     step(np.array([-1, 0, -1, 5]))
     jax.effects_barrier()
@@ -122,7 +138,7 @@ def test_value_check_passes_padding_and_runs_in_a_callback():
         jax.jit(lambda state: pa.check_state_indices(state, [0, 0]))(STATE)
 
 
-@pytest.mark.parametrize("function", [packed, split, prefill])
+@pytest.mark.parametrize("function", [packed, split, prefill, packed_prefill])
 def test_grad_says_that_the_library_is_for_inference(function):
     with pytest.raises(NotImplementedError, match=r"for inference.* KDA recurrence") as caught:
         jax.grad(lambda state: function(state=state, backend="xla")[1].sum())(STATE)
@@ -139,7 +155,19 @@ def test_an_empty_list_is_an_empty_batch():
 
 
 @pytest.mark.usefixtures("without_triton")
-def test_only_decode_warns_of_a_fallback_and_points_at_the_caller():
-    with backends.tracing_for(H100), pytest.warns(pa.FallbackWarning, match="K and V") as caught:
-        jax.eval_shape(lambda: (packed(), split(), prefill()))
-    assert [warning.filename for warning in caught] == [__file__] * 2
+@pytest.mark.parametrize("function", [packed, split, packed_prefill])
+def test_a_fallback_warns_and_points_at_the_caller(function):
+    with backends.tracing_for(H100), pytest.warns(pa.FallbackWarning, match="16 and 8") as caught:
+        jax.eval_shape(lambda: function())
+    assert [warning.filename for warning in caught] == [__file__]
+
+
+@pytest.mark.usefixtures("without_triton")
+@pytest.mark.parametrize(
+    "call",
+    [prefill, lambda: packed_prefill(mixed_qkv=zeros(3, 96, dtype=FP32))],
+    ids=["kda_prefill, whose callers may have made the warning an error", "float32"],
+)
+def test_these_take_xla_with_no_warning(call):
+    with backends.tracing_for(H100):
+        assert "mosaic" not in str(jax.make_jaxpr(lambda: call())())

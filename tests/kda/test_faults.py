@@ -4,21 +4,10 @@ import jax
 import numpy as np
 import pytest
 
-from pallas_attn.core.backends import Variant
-from pallas_attn.ops.kda.xla_prefill import XlaKdaPrefillConfig
 from tests.kda.cases import DRAFTS
-from tests.kda.problems import make_decode, make_prompts
+from tests.kda.problems import blank, make_decode, make_prompts
 from tests.support.machine import compiled_backends
 from tests.support.problems import BF16, FP32, as_float, assert_same_bits
-
-
-def blank(problem, **values):
-    """Sets every input and parameter to zero, or to the given value."""
-    arrays = {x: np.full_like(getattr(problem, x), values.get(x, 0)) for x in (*"qkvab", "pool")}
-    gate = {
-        x: np.full_like(getattr(problem.gate, x), values.get(x, 0)) for x in ("A_log", "dt_bias")
-    }
-    return problem.replace(**arrays).with_gate(**gate)
 
 
 def one_head(**keywords):
@@ -113,77 +102,17 @@ def test_empty_decode_changes_nothing(backend, shape):
     assert_same_bits(problem.run(backend, packed=False), (problem.v, problem.pool))
 
 
-def prompts(**keywords):
-    """All of one shape, so that they share a compilation."""
-    return make_prompts([70, 1, 130], dtype=FP32, **{"fresh": [0, 0, 0]} | keywords)
+def test_negative_eigenvalue_turns_the_sign(backend):
+    """Beta is 1.5."""
+    problem = blank(one_head(dtype=FP32), a=-100, b=np.log(3), pool=1)
+    problem.k[..., 0] = 1024
+    pool = problem.with_gate(allow_neg_eigval=True).run(backend)[1]
+    np.testing.assert_allclose(pool[0, 0, :2], [[-0.5] * 64, [1] * 64], atol=1e-6)
 
 
-class TestPrefill:
-    @pytest.mark.parametrize("a", [-20, 0, 5, 1e4, 3e38])
-    def test_gates_of_any_strength(self, a):
-        """At g = -5, exp(-cumsum(g)) overflows after 18 tokens."""
-        problem = prompts()
-        problem.a[...], problem.gate.dt_bias[...], problem.gate.A_log[...] = a, 0, [0, 3]
-        with np.errstate(over="ignore"):
-            problem.check(None)
-
-    def test_slow_decays_after_a_huge_one(self):
-        """Differences of cumulative sums would lose them."""
-        problem = prompts()
-        problem.a[::9] = 1e6
-        problem.check(None)
-
-    @pytest.mark.parametrize("b", [2.2, 20])
-    def test_repeated_keys_with_no_decay(self, b):
-        """With beta = 0.9, inverting by a series is wrong by 1e9."""
-        problem = prompts()
-        problem.k[...], problem.a[...], problem.b[...] = problem.k[0], -100, b
-        problem.check(None)
-
-    def test_zero_queries_and_keys(self):
-        problem = prompts()
-        problem.q[::2] = problem.k[::3] = 0
-        problem.check(None)
-
-    def test_fresh_slot_of_nan_is_a_zero_state(self):
-        problem = prompts(fresh=[1, 1, 1])
-        assert np.isnan(problem.pool).all()
-        out, pool = problem.run(None)
-        zeros = problem.replace(pool=np.zeros_like(pool), fresh=None).run(None)
-        assert_same_bits((out, pool[problem.slots]), (zeros[0], zeros[1][problem.slots]))
-
-    def test_request_has_the_bits_of_itself_alone_beside_nan(self):
-        problem = prompts()
-        out, pool = problem.run(None)
-        problem.v[:71] = np.nan
-        beside_nan = problem.run(None)
-        moved = problem.take(np.roll(np.arange(204), -71), cu_lens=np.array([0, 130, 130, 130]))
-        alone, slot = moved.replace(slots=problem.slots[::-1]).run(None), problem.slots[2]
-        assert_same_bits((beside_nan[0][71:], beside_nan[1][slot]), (out[71:], pool[slot]))
-        assert_same_bits((alone[0][:130], alone[1][slot]), (out[71:201], pool[slot]))
-
-    @pytest.mark.parametrize("offsets", [[1, 70, 71, 201], [0, 71, 70, 201], [0, 70, 71, 205]])
-    def test_bad_offsets_give_nan_and_change_no_slot(self, offsets):
-        problem = prompts(fresh=[0, 1, 0]).replace(cu_lens=np.array(offsets))
-        out, pool = problem.run(None)
-        assert np.isnan(out).all()
-        assert_same_bits(pool, problem.pool)
-
-    def test_pieces_and_then_decode_equal_one_long_prefill(self, backend):
-        whole = make_prompts([141], dims=(64, 64), heads=(1, 1), dtype=FP32, spare=0)
-        first = whole.take(slice(70), cu_lens=np.array([0, 70])).run(None)
-        second = whole.take(slice(70, 140), cu_lens=np.array([0, 70]), pool=first[1]).run(None)
-        out, pool = whole.take(None, slice(140, None), cu_lens=None, pool=second[1]).run(backend)
-        whole.assert_solved(np.concatenate([first[0], second[0], out[0]]), pool)
-
-    def test_requests_that_cross_groups_keep_a_float32_state(self):
-        small_groups = Variant("xla", lambda _: XlaKdaPrefillConfig(group_chunks=3))
-        lens = [200, 128, 0, 0, 5, 1, 1, 1, 400]
-        make_prompts(lens, fresh=[0, 1] * 4 + [0], state_dtype=BF16, spare=300).check(small_groups)
-
-    @pytest.mark.parametrize("lens", [[], [0, 0]], ids=["no requests", "no tokens"])
-    def test_nothing_to_do(self, lens):
-        problem = make_prompts([0, 0], fresh=[1, 0], spare=0 if lens else 2)
-        size = len(lens)
-        changes = {"slots": problem.slots[:size], "fresh": problem.fresh[:size]}
-        problem.replace(cu_lens=problem.cu_lens[: size + 1], **changes).check(None)
+@pytest.mark.parametrize("make", [make_decode, make_prompts])
+def test_gate_parameters_may_have_a_checkpoints_shapes(make):
+    problem = make([3])
+    gate = problem.gate
+    stored = problem.with_gate(A_log=gate.A_log.reshape(1, 1, 2, 1), dt_bias=gate.dt_bias.ravel())
+    assert_same_bits(stored.run("xla"), problem.run("xla"))

@@ -20,6 +20,7 @@ SOURCES = {
 # From the top. A part imports from itself and from lower rows, and never from its own row.
 LAYERS = [
     ["__main__"],
+    ["self_check"],
     ["__init__"],
     ["compat"],
     ["context_parallel", "debug"],

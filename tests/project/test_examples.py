@@ -1,6 +1,7 @@
 """The examples, against what transformers computes for the same weights and tokens."""
 
 import dataclasses
+import itertools
 import json
 import pathlib
 import re
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from examples import checkpoint, generate, hybrid, llama, pages, serve
+from examples import checkpoint, generate, hybrid, hybrid_stack, llama, pages, qwen3_5, serve
 from examples.engine import Engine, Request
 from reference.judge import assert_close
 from tests.support import models
@@ -175,9 +176,9 @@ def test_no_layer_of_the_cache_is_copied(unrolled, dtype):
 @pytest.mark.parametrize("cu_lens", [None, np.arange(3)], ids=["decode", "prefill"])
 def test_no_layer_of_the_hybrid_pools_is_copied(cu_lens):
     config, pair = hybrid.Config(), np.int32([1, 2])
-    memory = jax.eval_shape(lambda: hybrid.empty_memory(config, 2**15, 2**15, BF16))
-    batch = hybrid.Batch(pair, cu_lens, pair, np.zeros((2, 8), int), pair)
-    lowered = hybrid.forward.lower(config, hybrid.random_weights(config), memory, batch)
+    memory = jax.eval_shape(lambda: hybrid_stack.empty_memory(config, 2**15, 2**15, BF16))
+    batch = hybrid_stack.Batch(pair, cu_lens, pair, np.zeros((2, 8), int), pair)
+    lowered = hybrid_stack.forward.lower(config, hybrid_stack.random_weights(config), memory, batch)
     assert_updates_in_place(lowered, memory)
 
 
@@ -217,48 +218,84 @@ def test_random_weights_need_no_download(monkeypatch, capsys):
 
 
 # No kernel multiplies a latent in float32, so a GPU warns that it uses XLA.
-FP32_ON_XLA = pytest.param(FP32, marks=pytest.mark.filterwarnings("ignore:.*in float32.*Using XLA"))
+FP32_ON_XLA = pytest.param(FP32, marks=pytest.mark.filterwarnings("ignore:.*float32.*Using XLA"))
+
+
+HYBRIDS = {
+    "kimi_linear": hybrid.Config(),
+    "deepseek_v3": models.DEEPSEEK_V3,
+    "qwen3_5": qwen3_5.Config(),
+}
+
+
+class Forcing:
+    """Feeds recorded texts to a hybrid model, in pools full of NaN, beside an idle row."""
+
+    def __init__(self, model, dtype):
+        self.config = HYBRIDS[model]
+        self.weights = hybrid_stack.random_weights(self.config, dtype)
+        self.memory = poisoned(hybrid_stack.empty_memory(self.config, 32, 12, dtype))
+        self.texts = [prompt + forced for prompt, forced in RECORDED[model]["requests"]]
+        self.texts.insert(1, [])
+        self.lens = np.zeros(4, int)
+        self.logprobs = [[] for _ in self.texts]
+
+    @property
+    def left(self):
+        return np.array([max(len(text) - 1, 0) for text in self.texts]) - self.lens
+
+    def feed(self, counts, slots, *, width=None, accepted=None):
+        """Each request gets so many true tokens. In decode, wrong drafts make them up to `width`."""
+        offsets = width * np.arange(5) if width else np.cumsum([0, *counts])
+        tokens = np.full(4 * width if width else 80, 7)
+        for row, count in enumerate(counts):
+            tokens[offsets[row] :][:count] = self.texts[row][self.lens[row] :][:count]
+        live = np.array(counts) > 0
+        table = np.random.default_rng(0).permutation(32).reshape(4, 8)
+        rows = np.where(live, self.lens + np.diff(offsets), 0), table, np.where(live, slots.T, -1).T
+        batch = hybrid_stack.Batch(tokens, None if width else offsets, *rows, accepted)
+        logits, self.memory = hybrid_stack.forward(self.config, self.weights, self.memory, batch)
+        found = np.asarray(jax.nn.log_softmax(logits))
+        for row, count in enumerate(counts):
+            following = self.texts[row][self.lens[row] + 1 :][:count]
+            self.logprobs[row] += list(found[offsets[row] + np.arange(count), following])
+        self.lens += counts
 
 
 @pytest.mark.parametrize("dtype", [FP32_ON_XLA, *on_gpu(BF16)])
-@pytest.mark.parametrize("model", ["kimi_linear", "deepseek_v3"])
-def test_latent_model_matches_transformers(model, dtype):
-    """Two chunks of prefill and then decode, in pools full of NaN, beside an idle row."""
-    config = models.DEEPSEEK_V3 if model == "deepseek_v3" else hybrid.Config()
-    weights = hybrid.random_weights(config, dtype)
-    memory = poisoned(hybrid.empty_memory(config, 32, 6, dtype))
-    texts = [prompt + forced for prompt, forced in RECORDED[model]["requests"]]
-    texts.insert(1, [])
-    table, slots = np.random.default_rng(0).permutation(32).reshape(4, 8), np.array([4, -1, 0, 2])
-    lens, logprobs = np.zeros(4, int), [[] for _ in texts]
+@pytest.mark.parametrize("model", HYBRIDS)
+def test_hybrid_model_matches_transformers(model, dtype):
+    """Two chunks of prefill, then decode. Qwen3.5 ends in rounds of drafts that are rolled back."""
+    forcing, slots = Forcing(model, dtype), np.array([[4, 9, 7], [-1] * 3, [0, 6, 11], [2, 10, 8]])
+    forcing.feed([70, 0, 2, 0], slots[:, 0])
+    forcing.feed([30, 0, 1, 40], slots[:, 0])
+    while forcing.left.max() > (15 if model == "qwen3_5" else 0):
+        forcing.feed(forcing.left.clip(0, 1), slots[:, 0], width=1)
+    accepted = np.ones(4, int)
+    for width, counts in itertools.cycle([(3, [1, 0, 2, 3]), (3, [3, 0, 1, 2]), (2, [2, 0, 2, 1])]):
+        if not (counts := np.minimum(counts, forcing.left)).any():
+            break
+        forcing.feed(counts, slots, width=width, accepted=accepted)
+        accepted = counts.clip(1)
+    assert_agrees(np.concatenate(forcing.logprobs), model, dtype)
+    assert jnp.isnan(forcing.memory.states[:, [1, 3, 5]]).all()
+    assert jnp.isnan(forcing.memory.recent[:, [1, 3, 5]]).all()
 
-    def feed(counts, *, decoding):
-        nonlocal memory
-        new = [text[n : n + count] for text, n, count in zip(texts, lens, counts, strict=True)]
-        offsets = np.arange(5) if decoding else np.cumsum([0, *counts])
-        tokens = np.zeros(4 if decoding else 80, int)
-        for at, chunk in zip(offsets, new, strict=False):
-            tokens[at : at + len(chunk)] = chunk
-        live = np.array(counts) > 0
-        rows = np.where(live, lens + counts, 0), table, np.where(live, slots, -1)
-        batch = hybrid.Batch(tokens, None if decoding else offsets, *rows)
-        logits, memory = hybrid.forward(config, weights, memory, batch)
-        found = np.asarray(jax.nn.log_softmax(logits))
-        for row, count in enumerate(counts):
-            following = texts[row][lens[row] + 1 : lens[row] + 1 + count]
-            logprobs[row] += list(found[offsets[row] + np.arange(count), following])
-            lens[row] += count
 
-    feed([70, 0, 2, 0], decoding=False)
-    feed([30, 0, 1, 40], decoding=False)
-    while any(counts := [int(n + 1 < len(text)) for n, text in zip(lens, texts, strict=True)]):
-        feed(counts, decoding=True)
-    assert_agrees(np.concatenate(logprobs), model, dtype)
-    assert jnp.isnan(memory.states[:, [1, 3, 5]]).all()
+SHORT_STACK = hybrid_stack.KDA, hybrid_stack.ATTENTION
 
 
 def test_hybrid_example_runs(monkeypatch, capsys):
-    small = hybrid.Config(layer_types=(hybrid.KDA, hybrid.ATTENTION), v_head_dim=32)
+    small = hybrid.Config(layer_types=SHORT_STACK, v_head_dim=32)
     monkeypatch.setattr(hybrid, "Config", lambda: small)
     hybrid.main([])
     assert len(re.findall(r"\[(?:\d+, ){11}\d+\]", capsys.readouterr().out)) == 3
+
+
+def test_right_drafts_give_the_same_answer_in_fewer_rounds(monkeypatch, capsys):
+    small = qwen3_5.Config(layer_types=SHORT_STACK)
+    monkeypatch.setattr(qwen3_5, "Config", lambda: small)
+    qwen3_5.main([])
+    slow, fast = re.findall(r"(\[.*\]) in (\d+) rounds", capsys.readouterr().out)
+    assert slow[0] == fast[0]
+    assert (slow[1], fast[1]) == ("11", "5")

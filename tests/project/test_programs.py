@@ -13,19 +13,20 @@ import pytest
 import pallas_attn as pa
 from pallas_attn import __main__ as self_check
 from pallas_attn.core import backends, in_place
+from pallas_attn.self_check import attention
 from scripts import make_venv
 from tests.support.machine import BACKENDS, H100, ON_GPU
 
 
 @pytest.mark.timeout(600)  # On a GPU it compiles 50 programs, beside the other workers.
 def test_self_check_passes(monkeypatch, capsys):
-    """The interpreters have time for one check of attention, and for KDA's."""
+    """The interpreters have time for one check of attention, and for the hybrid layer's."""
     if not ON_GPU:
-        first = itertools.islice(self_check._attention_checks(), 3)
-        monkeypatch.setattr(self_check, "_attention_checks", lambda: first)
+        first = itertools.islice(attention.checks(), 3)
+        monkeypatch.setattr(attention, "checks", lambda: first)
     assert self_check.main([] if ON_GPU else ["--full"]) == 0
     rows = [line for line in capsys.readouterr().out.splitlines() if line.endswith(" ok")]
-    assert len(rows) == (5 + 15 * len(BACKENDS) if ON_GPU else 3 + 3 * len(BACKENDS))
+    assert len(rows) == (4 + 19 * len(BACKENDS) if ON_GPU else 2 + 7 * len(BACKENDS))
 
 
 @pytest.mark.skipif(ON_GPU, reason="A GPU runs every row")
@@ -33,7 +34,7 @@ def test_self_check_interprets_nothing_unless_asked(monkeypatch, capsys):
     rows = []
     monkeypatch.setattr(self_check, "_report", lambda _, backend, *x, **kw: rows.append(backend))
     self_check.main([])
-    assert rows == ["xla"] * 20
+    assert rows == ["xla"] * 23
     assert "--full" in capsys.readouterr().out
 
 
@@ -46,9 +47,11 @@ def test_self_check_notices_a_wrong_result(monkeypatch, capsys):
     monkeypatch.setattr(pa, "sparse_decode", lambda *x, **kw: sparse(*x[:3], x[3].clip(0), **kw))
     kda = pa.kda_prefill
     monkeypatch.setattr(pa, "kda_prefill", lambda *args, **kw: kda(*args, **kw | {"scale": 1.03}))
+    conv = pa.causal_conv
+    monkeypatch.setattr(pa, "causal_conv", lambda x, w, *rest, **kw: conv(x, -w, *rest, **kw))
     monkeypatch.setattr(backends, "unavailable", lambda *_: "it is switched off")
     assert self_check.main([]) == 1
-    assert "9 checks FAILED" in capsys.readouterr().out
+    assert "11 checks FAILED" in capsys.readouterr().out
 
 
 def test_self_check_reaches_every_launch_that_writes_in_place(kernel, monkeypatch):
@@ -65,13 +68,13 @@ def test_self_check_reaches_every_launch_that_writes_in_place(kernel, monkeypatc
     monkeypatch.setattr(launch, "shield", shield)
     jax.clear_caches()
     with backends.tracing_for(H100):
-        for check in (*self_check._attention_checks(), *self_check._kda_checks()):
+        for check in self_check._checks():
             if check.has_kernel:
                 jax.eval_shape(functools.partial(check.run, backend=kernel), *check.args)
-    expected = {"decode/triton.py", "kda/triton.py"}
+    expected = {f"{folder}/triton.py" for folder in ("decode", "conv", "kda", "chunked")}
     if kernel == "mosaic":
         in_source = (
-            x for x in package.glob("ops/*/mosaic*.py") if "launch_in_place(" in x.read_text()
+            x for x in package.glob("ops/**/mosaic*.py") if "launch_in_place(" in x.read_text()
         )
         expected = {f"{x.parent.name}/{x.name}" for x in in_source}
     assert reached == expected
@@ -87,9 +90,7 @@ def test_self_check_notices_a_launch_that_loses_what_it_should_keep(kernel, name
         outputs = jax.tree.map(lambda x: x if in_place.is_new(x) else x * 0, args[-1])
         return original(*args[:-1], outputs)
 
-    (check,) = (
-        x for x in (*self_check._attention_checks(), *self_check._kda_checks()) if x.name == name
-    )
+    (check,) = (x for x in self_check._checks() if x.name == name)
     monkeypatch.setattr(owner, function, forgetful)
     jax.clear_caches()
     error, _ = self_check._measure(check, kernel, repeats=1)

@@ -84,12 +84,13 @@ def kda_prefill(
     dtype=BF16,
     *,
     per_head=False,
+    gate_dtype=BF16,
     **options,
 ):
     gates = (heads[1],) if per_head else (heads[1], dims[0])
     shapes = (2 * heads[0] * dims[0] + heads[1] * dims[1],), gates, heads[1:]
     state = spec((1024, heads[1], *(dims if layout == "kv" else dims[::-1])), state_dtype)
-    rows = (spec((tokens, *x), dtype) for x in shapes)
+    rows = map(spec, [(tokens, *x) for x in shapes], (dtype, gate_dtype, gate_dtype))
     batch = spec((size,), jnp.int32), spec((size + 1,), jnp.int32), spec((size,), bool)
 
     def step(state, mixed_qkv, a, b, slots, cu_lens, fresh, a_log, dt_bias, backend=None):

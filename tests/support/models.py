@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from examples import hybrid, llama, mla
+from examples import hybrid, hybrid_stack, llama, mla
 
 # It has what Llama 3 has and SmolLM2 lacks. The short context puts channels in every rotary band.
 LLAMA3 = llama.Config(
@@ -24,7 +24,7 @@ LLAMA3 = llama.Config(
 
 # Its heads fill a wide CTA. The short context puts channels on both sides of YaRN's ramp.
 DEEPSEEK_V3 = hybrid.Config(
-    layer_types=(hybrid.ATTENTION,) * 2,
+    layer_types=(hybrid_stack.ATTENTION,) * 2,
     num_attention_heads=20,
     q_lora_rank=48,
     yarn=mla.Yarn(original_max_position_embeddings=256),

@@ -83,9 +83,8 @@ def kda_packed_prefill(
     )
     options, operands = arguments.check_call(pool, projections, a, b, slots, keywords)
     reasons = backends.ask(_RULES, options, operands)
-    chosen = backends.choose(
-        "kda_packed_prefill", _asked(backend, operands), options.target, reasons
-    )
+    warn = not keeps_float32(operands)  # They ask for XLA, so that is no fall-back.
+    chosen = backends.choose("kda_packed_prefill", backend, options.target, reasons, warn=warn)
     return _prefill(chosen, backend, options, operands, pool.state, offsets)
 
 
@@ -114,6 +113,8 @@ def kda_prefill(
     backend: Backend | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """`kda_packed_prefill` on separate q, k and v. In the kernels it gives the same bits.
+
+    It never gives a `FallbackWarning`. To be sure of a kernel, name the back end.
 
     Args:
       q: `[N, H, K]`, the requests' tokens one after another.
@@ -150,13 +151,8 @@ def kda_prefill(
     )
     options, operands = arguments.check_call(pool, projections, a, b, slots, keywords)
     reasons = backends.ask(_RULES, options, operands)
-    chosen = backends.choose("kda_prefill", _asked(backend, operands), options.target, reasons)
+    chosen = backends.choose("kda_prefill", backend, options.target, reasons, warn=False)
     return _prefill(chosen, backend, options, operands, pool.state, offsets)
-
-
-def _asked(backend: Backend | None, operands: KdaOperands) -> Backend | None:
-    """float32 inputs ask for XLA, so that is no fall-back to warn of."""
-    return "xla" if backend is None and keeps_float32(operands) else backend
 
 
 def _prefill(

@@ -112,7 +112,7 @@ def read_in_each_warp(ref: Any, *, interpret: bool) -> tuple[jax.Array, jax.Arra
 
 
 def prefetch_rows(ref: Any, rows: jax.Array, layout: Any, *, interpret: bool) -> None:
-    """Calls rows of an `[N, D]` reference into L2, or row 0 for negative ones."""
+    """Calls rows of a contiguous `[N, D]` reference into L2, or row 0 for negative ones."""
     if interpret:
         return
     row_bytes = ref.shape[-1] * ref.dtype.itemsize
@@ -120,10 +120,9 @@ def prefetch_rows(ref: Any, rows: jax.Array, layout: Any, *, interpret: bool) ->
     @plgpu.inline_mgpu(arg_types=(READ_ONLY, layout))
     def prefetch(_: Any, memref: Any, rows: Any) -> None:
         i8, i64 = map(ir.IntegerType.get_signless, (8, 64))
-        stride = mgpu.c(_row_stride(memref) * ref.dtype.itemsize, i64)
         void = ir.Type.parse("!llvm.void")
         for row in own_rows(rows):
-            offset = arith.muli(arith.extui(i64, row), stride)
+            offset = arith.muli(arith.extui(i64, row), mgpu.c(row_bytes, i64))
             first = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(memref), [offset], i8)
             for line in range(0, row_bytes, _LINE_BYTES):
                 pointer = mgpu.utils.getelementptr(first, [line], i8)

@@ -46,8 +46,8 @@ def unsupported(options: KdaOptions, operands: KdaOperands) -> str | None:
 def choose(options: KdaOptions, operands: KdaOperands, _: object) -> MosaicChunkedConfig:
     """Pairs value channels in a CTA, which then share their loads, once the SMs are all in use."""
     heads = options.heads
-    # In float16, raw keys and their factors could leave the dtype's range.
-    form = SummaryFormat(heads, operands.per_head and operands.tokens.k.dtype == jnp.bfloat16)
+    raw = operands.per_head and operands.tokens.k.dtype == jnp.bfloat16
+    form = SummaryFormat(heads, factored=operands.per_head, raw=raw)
     slices = heads.v_dim // SPAN
     crowded = operands.num_requests * heads.num_v_heads * slices > options.target.num_sms
     num_consumers = 2 if crowded and slices > 1 else 1

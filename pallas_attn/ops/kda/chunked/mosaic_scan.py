@@ -94,7 +94,7 @@ def _declare(config: MosaicChunkedConfig, dtype: Any, interpret: bool) -> _ScanB
     consumers = config.num_consumers
     shape = (config.num_stages, form.k_out + form.spans + consumers, *_TILE)
     tiles = swizzled(shape, dtype)
-    copies = 2 + consumers + (2 * form.spans if form.factored else 0)
+    copies = 2 + consumers + (2 * form.spans if form.raw else 0)
     ring = Ring.declare(tiles, arrivals=copies, consumers=consumers)
     if not interpret:
         view = plgpu.SMEM(shape, dtype, transforms=(plgpu.SwizzleTransform(128),))  # type: ignore[abstract]
@@ -166,7 +166,7 @@ class _ScanCta:
         factors_smem = self.buffers.factors.at[ring.stage(step)]
         plgpu.copy_gmem_to_smem(factors_gmem.at[chunk, self.head], factors_smem, filled)
         q_gmem, k_gmem, v_gmem = head_columns(self.options, self.inputs.tokens, self.head)
-        for i in range(form.spans if form.factored else 0):
+        for i in range(form.spans if form.raw else 0):
             copy_span(q_gmem, i, form.q_in + i)
             copy_span(k_gmem, i, form.k_in + i)
         for i in range(self.config.num_consumers):

@@ -5,7 +5,7 @@ every so many pairs of a chunk and a head, and one's exponentials run beside ano
 
 Timeline: a warpgroup loads its rows straight into registers. With a decay for each channel, every
 level then finds its own scores and joins the inverse. With one for each head, the heads of a group
-share one product of scores, and the levels only join.
+share one product of q and k, and the levels only join.
 
 Budget: a decay for each channel takes two warpgroups of 255 registers, and 120 KiB of constants.
 Otherwise three have 168 each.
@@ -70,8 +70,8 @@ def summarise(
     form = config.form
     count = config.num_summarisers
     constants = _Constants(summary.masks(), None if form.factored else summary.sums())
-    keys = swizzled((count, CHUNK, max(form.heads.k_dim, 2 * CHUNK)), _HALF)
-    gates = None if form.factored else swizzled((count, CHUNK, form.heads.k_dim), _HALF)
+    keys = swizzled((count, CHUNK, form.heads.k_dim), _HALF)
+    gates = None if form.factored else keys
     square = swizzled((count, *_SQUARE), _HALF)
     vectors = plgpu.SMEM((count, 2, CHUNK), jnp.float32)
     scratch = (
@@ -110,6 +110,7 @@ class _Task(NamedTuple):
     chunk: jax.Array
     head: jax.Array  # The first of its value heads.
     rows: ChunkRows
+    scratch_rows: ChunkRows
 
 
 @dataclasses.dataclass(frozen=True)
@@ -160,11 +161,8 @@ class _Summariser:
     def _find(self, number: jax.Array) -> _Task:
         chunk, head = divide(number * self._task_heads, self.form.heads.num_v_heads)
         rows = ChunkRows(self.chunks.first_row[chunk], self.chunks.length[chunk], self._interpret)
-        return _Task(chunk, head, rows)
-
-    def _gate_columns(self, task: _Task) -> Any:
-        size = self.form.heads.k_dim
-        return self.inputs.tokens.a.at[:, pl.ds(task.head * size, size)]
+        scratch_rows = dataclasses.replace(rows, first=rows.first - self.chunks.origin[()])
+        return _Task(chunk, head, rows, scratch_rows)
 
     def _fill(self, task: _Task) -> None:
         spans = self.form.heads.v_dim // SPAN
@@ -177,29 +175,30 @@ class _Summariser:
 
     def _load_q_and_k(self, task: _Task) -> list[jax.Array]:
         refs = head_columns(self.options, self.inputs.tokens, task.head)[:2]
-        return [self._to_wgmma(task.rows.load(ref, WIDE)) for ref in refs]
+        return [self._load(task, ref) for ref in refs]
+
+    def _load(self, task: _Task, columns_gmem: Any) -> jax.Array:
+        return self._to_wgmma(task.rows.load(columns_gmem, WIDE))
 
     def _to_wgmma(self, x: jax.Array) -> jax.Array:
         return relabel(x, WIDE, WGMMA, interpret=self._interpret)
+
+    def _to_wide(self, x: jax.Array) -> jax.Array:
+        return relabel(x, WGMMA, WIDE, interpret=self._interpret)
 
     def _log2_decay(self, x: jax.Array, head: jax.Array, layout: Any) -> jax.Array:
         rate = jnp.exp(self.inputs.parameters.A_log[head].astype(jnp.float32))
         divide = functools.partial(quotient, layout=layout, interpret=self._interpret)
         return self.options.activations.log_decay(x, rate, divide) * LOG2E
 
-    def _head_gate(self, a: jax.Array, head: jax.Array) -> jax.Array:
-        """Returns each token's log-decay in base 2, where a head has one."""
-        bias = self.inputs.parameters.dt_bias[head].astype(jnp.float32)
-        return self._log2_decay(a.astype(jnp.float32) + bias, head, WGMMA.reduce(1))
-
     def _mask(self, which: Any) -> jax.Array:
         return plgpu.load(self.constants_smem.masks.at[which], layout=WGMMA)
 
     def _store_keys(self, k: jax.Array) -> Any:
-        keys_smem = self.smem.keys.at[:, pl.ds(0, k.shape[1])]
-        keys_smem[...] = k
+        """Returns them as the right operand of a product over the channels."""
+        self.smem.keys[...] = k
         plgpu.commit_smem()
-        return keys_smem
+        return self.smem.keys.transpose((1, 0))
 
     def _join(self, inverse: jax.Array, level: jax.Array) -> jax.Array:
         """Makes the inverses of pairs of runs from those of the runs, by block substitution.
@@ -214,9 +213,13 @@ class _Summariser:
     def _store_tile(
         self, task: _Task, head: jax.Array, tile: int, x: jax.Array, layout: Any
     ) -> None:
-        rows = dataclasses.replace(task.rows, first=task.rows.first - self.chunks.origin[()])
         tiles_gmem = self.summaries_gmem.tiles
-        rows.store(tiles_gmem.at[head, tile], x.astype(tiles_gmem.dtype), layout)
+        task.scratch_rows.store(tiles_gmem.at[head, tile], x.astype(tiles_gmem.dtype), layout)
+
+    def _store_spans(self, task: _Task, head: jax.Array, first: int, x: jax.Array) -> None:
+        x = self._to_wide(x.astype(self.summaries_gmem.tiles.dtype))
+        for i in range(self.form.spans):
+            self._store_tile(task, head, first + i, x[:, i * SPAN : (i + 1) * SPAN], WIDE)
 
     def _store_inverse(self, task: _Task, head: jax.Array, inverse: jax.Array) -> None:
         """Beta comes in last, since float16 would lose a small one. It is the first vector."""
@@ -232,12 +235,6 @@ def _normalise(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return lax.optimization_barrier(_by_row(x, factor).astype(_HALF)), factor
 
 
-def _times_keys(keys_smem: Any, q: jax.Array) -> list[jax.Array]:
-    """Returns k k^T and q k^T in float16."""
-    columns = keys_smem.transpose((1, 0))
-    return [x.astype(_HALF) for x in matmuls((keys_smem, columns), (q, columns))]
-
-
 def _by_row(x: jax.Array, factor: jax.Array) -> jax.Array:
     return x * spread(WGMMA, factor.astype(x.dtype), x)
 
@@ -246,9 +243,9 @@ class _PerChannel(_Summariser):
     def summarise(self, task: _Task) -> None:
         raw_q, raw_k = self._load_q_and_k(task)
         b = task.rows.load_column(self.inputs.tokens.b, task.head, WGMMA)
-        a = self._load_gates(task)
+        a = task.rows.load(self._gate_columns(task), WIDE)
         q, _ = _normalise(raw_q)
-        k, _ = _normalise(raw_k)
+        k, k_factor = _normalise(raw_k)
         gates = self._activate_gates(task, a)
         beta = self.options.activations.beta(b.astype(jnp.float32))
         meet(interpret=self._interpret)  # Every warp has read the last task's gates and beta.
@@ -259,50 +256,50 @@ class _PerChannel(_Summariser):
         def add_level(level: jax.Array, so_far: tuple[jax.Array, jax.Array]) -> Any:
             inverse, scores = so_far
             decays = self._decays(level).astype(_HALF)
-            overlaps, across = _times_keys(self._store_keys(k * decays), q * decays)
-            self.smem.overlaps[...] = _by_row(overlaps, beta)
-            scores += across * self._mask(level)
+            columns = self._store_keys(k * decays)
+            overlaps, across = matmuls((self.smem.keys, columns), (q * decays, columns))
+            self.smem.overlaps[...] = _by_row(overlaps, beta).astype(_HALF)
+            scores += across.astype(_HALF) * self._mask(level)
             return self._join(inverse, level), scores
 
         identity = self._mask(summary.DIAGONAL)
-        own = _by_row(identity, (q * k).astype(jnp.float32).sum(1))
-        inverse, scores = lax.fori_loop(0, LEVELS, add_level, (identity, own))
+        inverse, scores = lax.fori_loop(0, LEVELS, add_level, (identity, identity * 0))
+        own = (q * k).astype(jnp.float32).sum(1)  # Before the levels, this spills.
+        scores += _by_row(self._mask(summary.DIAGONAL), own)
         self._store_tile(task, task.head, self.form.scores, scores.astype(jnp.float32), WGMMA)
         self._store_inverse(task, task.head, inverse)
 
         through = self._decays(summary.THROUGH)
-        self._store_decayed(task, self.form.q_in, q, through)
-        self._store_decayed(task, self.form.k_in, k, through)
         self._store_last_row(task, through)
-        self._store_decayed(task, self.form.k_out, k, self._decays(summary.AFTER))
+        self._store_decayed(task, self.form.q_in, q, through)
+        keys, factor = k, None
+        if raw_k.dtype == _HALF:  # Rounded twice, they would add a tenth to the state's error.
+            _, k_gmem, _ = head_columns(self.options, self.inputs.tokens, task.head)
+            keys, factor = self._load(task, k_gmem), k_factor
+        self._store_decayed(task, self.form.k_in, keys, through, factor)
+        self._store_decayed(task, self.form.k_out, keys, self._decays(summary.AFTER), factor)
 
-    def _load_gates(self, task: _Task) -> jax.Array:
-        if self.inputs.per_head:
-            return task.rows.load_column(self.inputs.tokens.a, task.head, WGMMA)
-        return task.rows.load(self._gate_columns(task), WIDE)
+    def _gate_columns(self, task: _Task) -> Any:
+        size = self.form.heads.k_dim
+        return self.inputs.tokens.a.at[:, pl.ds(task.head * size, size)]
 
     def _activate_gates(self, task: _Task, a: jax.Array) -> jax.Array:
         """Returns the log-decays as `summary.sums` takes them, with 0 past the chunk's end."""
-        if self.inputs.per_head:
-            g = spread(WGMMA, self._head_gate(a, task.head), self.smem.gates)
-        else:
-            a = a.astype(jnp.float32)
-            bias = load_per_column(WIDE, self.inputs.parameters.dt_bias.at[task.head], a)
-            g = self._log2_decay(self._to_wgmma(a + bias.astype(jnp.float32)), task.head, WGMMA)
+        a = a.astype(jnp.float32)
+        bias = load_per_column(WIDE, self.inputs.parameters.dt_bias.at[task.head], a)
+        g = self._log2_decay(self._to_wgmma(a + bias.astype(jnp.float32)), task.head, WGMMA)
         units = task.rows.live(WGMMA).astype(jnp.float32) * (1 / summary.GATE_UNIT)
         return _by_row(jnp.maximum(g, summary.STRONGEST_GATE), units).astype(_HALF)
 
     def _decays(self, which: Any) -> jax.Array:
         return jnp.exp2(matmul(self.constants_smem.sums.at[which], self.smem.gates))
 
-    def _to_wide(self, x: jax.Array) -> jax.Array:
-        return relabel(x, WGMMA, WIDE, interpret=self._interpret)
-
-    def _store_decayed(self, task: _Task, first: int, x: jax.Array, decays: jax.Array) -> None:
+    def _store_decayed(
+        self, task: _Task, first: int, x: jax.Array, decays: jax.Array, factor: Any = None
+    ) -> None:
         x = lax.optimization_barrier(x)  # Or its float32 form would be kept for its next use.
-        x = self._to_wide((x.astype(jnp.float32) * decays).astype(self.summaries_gmem.tiles.dtype))
-        for i in range(self.form.spans):
-            self._store_tile(task, task.head, first + i, x[:, i * SPAN : (i + 1) * SPAN], WIDE)
+        x = x.astype(jnp.float32) * decays
+        self._store_spans(task, task.head, first, x if factor is None else _by_row(x, factor))
 
     def _store_last_row(self, task: _Task, decays: jax.Array) -> None:
         index = iota((CHUNK,), 0, WIDE.reduce(1))
@@ -320,13 +317,10 @@ class _PerHead(_Summariser):
 
         raw_q, raw_k = self._load_q_and_k(task)
         first_gates = load_gates(task.head)
-        k, k_factor = _normalise(raw_k)
-        keys_smem = self._store_keys(k)
-        q, q_factor = _normalise(raw_q)
-        products = _times_keys(keys_smem, q)
-        meet(interpret=self._interpret)  # The keys have been read. Their place spares registers.
-        kk_smem, qk_smem = (self.smem.keys.at[:, pl.ds(i * CHUNK, CHUNK)] for i in range(2))
-        kk_smem[...], qk_smem[...] = products
+        k, k_factor = self._factor(task, self.form.k_in, raw_k)
+        columns = self._store_keys(k)
+        q, q_factor = self._factor(task, self.form.q_in, raw_q)
+        qk = matmul(q, columns)
 
         def add_head(head: jax.Array, gates: list[jax.Array]) -> list[jax.Array]:
             following = load_gates(jnp.minimum(head + 1, last_head))
@@ -334,19 +328,34 @@ class _PerHead(_Summariser):
             through = self._sum_gates(task, head, gates[0], beta)
             self._store_factors(task, head, through, q_factor, k_factor)
             between = self._decays_between(through)
-            kk, qk = (plgpu.load(ref, layout=WGMMA) for ref in (kk_smem, qk_smem))
-            self._store_tile(
-                task, head, self.form.scores, (qk * between).astype(jnp.float32), WGMMA
-            )
-            self._store_inverse(task, head, self._invert(_by_row(kk * between, beta)))
+            self._store_tile(task, head, self.form.scores, qk * between, WGMMA)
+            overlaps = _by_row(matmul(self.smem.keys, columns) * between, beta)
+            self._store_inverse(task, head, self._invert(overlaps.astype(_HALF)))
             return following
 
         lax.fori_loop(task.head, last_head + 1, add_head, first_gates)
 
+    def _factor(self, task: _Task, first: int, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Returns unit rows, and what makes the scan's rows so. Unless raw, it stores those."""
+        unit, factor = _normalise(x)
+        if self.form.raw:
+            return unit, factor
+        power = lax.bitcast_convert_type(
+            lax.bitcast_convert_type(factor, jnp.int32) & summary.EXPONENT_BITS, jnp.float32
+        )
+        scaled = _by_row(x.astype(jnp.float32), power).astype(x.dtype)
+
+        @pl.loop(task.head, task.head + self._task_heads)
+        def _(head: jax.Array) -> None:
+            self._store_spans(task, head, first, scaled)
+
+        return unit, factor / power
+
     def _sum_gates(self, task: _Task, head: jax.Array, a: jax.Array, beta: jax.Array) -> jax.Array:
         """Returns the log-decay through each token. It and beta are left in the vectors."""
-        g = jnp.maximum(self._head_gate(a, head), summary.STRONGEST_HEAD_GATE)
-        g = jnp.where(task.rows.live(WGMMA), g, 0.0)
+        bias = self.inputs.parameters.dt_bias[head].astype(jnp.float32)
+        g = self._log2_decay(a.astype(jnp.float32) + bias, head, WGMMA.reduce(1))
+        g = jnp.where(task.rows.live(WGMMA), jnp.maximum(g, summary.STRONGEST_HEAD_GATE), 0.0)
         beta_smem, sums_smem = (self.smem.vectors.at[i] for i in range(2))
         exchange((beta_smem, sums_smem), (beta, g), interpret=self._interpret)
         lower = self._mask(summary.LOWER).astype(jnp.float32)
@@ -355,11 +364,10 @@ class _PerHead(_Summariser):
         return through
 
     def _decays_between(self, through: jax.Array) -> jax.Array:
-        lower = self._mask(summary.LOWER)
-        exponents = spread(WGMMA, through, lower) - load_per_column(
-            WGMMA, self.smem.vectors.at[1], lower
-        )
-        return jnp.exp2(jnp.minimum(exponents, 0.0)).astype(_HALF) * lower
+        lower = self._mask(summary.LOWER).astype(jnp.float32)
+        earlier = load_per_column(WGMMA, self.smem.vectors.at[1], lower)
+        exponents = spread(WGMMA, through, lower) - earlier
+        return jnp.exp2(jnp.minimum(exponents, 0.0)) * lower
 
     def _store_factors(
         self, task: _Task, head: jax.Array, through: jax.Array, q: jax.Array, k: jax.Array

@@ -25,6 +25,7 @@ GATE_UNIT = 2.0**-8
 STRONGEST_GATE = -160.0  # A float32 state keeps nothing through it.
 # Where a head has one decay, exponents are differences of sums. This keeps them good to 2^-12.
 STRONGEST_HEAD_GATE = -64.0
+EXPONENT_BITS = 0x7F800000  # They alone round a positive float32 down to a power of two.
 
 # The matrices of `masks` and of `sums` that follow those of the levels.
 DIAGONAL, LOWER = LEVELS, LEVELS + 1
@@ -65,12 +66,15 @@ class SummaryFormat:
     the chunk's decay.
 
     Attributes:
-      factored: Whether those three are left as the raw q and k, and a factor for each token. That
-        takes one decay for each head. The factors are then those three, and the decay.
+      factored: Whether those three are left as q and k times a power of two, which rounds nothing,
+        and a factor for each token. That takes one decay for each head. The factors are then those
+        three, and the decay.
+      raw: Whether that power is 1, so that q and k need not be stored. That takes bfloat16's range.
     """
 
     heads: Heads
     factored: bool
+    raw: bool = False
 
     inverse = 0
     scores = 1
@@ -82,24 +86,29 @@ class SummaryFormat:
         return ceil_div(self.heads.k_dim, SPAN)
 
     @property
+    def padded_keys(self) -> int:
+        """The channels of those tiles."""
+        return self.spans * SPAN
+
+    @property
     def k_in(self) -> int:
         """Its first tile."""
         return self.q_in + self.spans
 
     @property
     def k_out(self) -> int:
-        """Its first tile. If factored, it is the same raw k."""
+        """Its first tile. If factored, it is the same k."""
         return self.k_in + (0 if self.factored else self.spans)
 
     @property
     def num_tiles(self) -> int:
         """The tiles that are stored."""
-        return self.q_in if self.factored else self.k_out + self.spans
+        return self.q_in if self.raw else self.k_out + self.spans
 
     @property
     def num_factors(self) -> int:
         """The factors of a chunk's head."""
-        return 4 * CHUNK if self.factored else self.spans * SPAN
+        return 4 * CHUNK if self.factored else self.padded_keys
 
     def declare(self, round_rows: int, num_chunks: int, dtype: Any) -> Summaries:
         """Returns the shapes of a round's scratch. Its last chunk may pass the round's last row."""

@@ -21,7 +21,6 @@ class _ChunkedKernel:
     options: KdaOptions
     config: TritonChunkedConfig
     widths: tuple[int, ...]  # Of the rows that hold q, k and v.
-    per_head: bool
     scratch_rows: int
     pool_shape: tuple[int, ...] = ()
 
@@ -42,7 +41,7 @@ def _describe(
     options: KdaOptions, config: TritonChunkedConfig, operands: KdaOperands, summaries: Summaries
 ) -> _ChunkedKernel:
     widths = tuple(x.shape[-1] for x in operands.tokens[:3])
-    return _ChunkedKernel(options, config, widths, operands.per_head, summaries.tiles.shape[2])
+    return _ChunkedKernel(options, config, widths, summaries.tiles.shape[2])
 
 
 def _summarise(

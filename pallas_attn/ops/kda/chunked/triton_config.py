@@ -40,7 +40,7 @@ def unsupported(options: KdaOptions, operands: KdaOperands) -> str | None:
 
 def choose(options: KdaOptions, operands: KdaOperands, pool: jax.Array) -> TritonChunkedConfig:
     """Returns the config of a call."""
-    form = SummaryFormat(options.heads, factored=False)
+    form = SummaryFormat(options.heads, factored=operands.per_head)
     return TritonChunkedConfig(
         form=form,
         round_rows=config.round_rows(form, operands),

@@ -34,7 +34,7 @@ def kda_scan(inputs: tl.tuple, outputs: tl.tuple, static: tl.constexpr) -> None:
     if destination >= 0:
         part = tl.program_id(0) % static.tiles
         values = part * static.config.block_v + tl.arange(0, static.config.block_v)
-        keys = tl.arange(0, form.num_factors)
+        keys = tl.arange(0, form.padded_keys)
         tokens = tl.arange(0, CHUNK)
         if static.options.k_axis:
             offsets = values[:, None] * heads.k_dim + keys[None, :]
@@ -56,24 +56,39 @@ def kda_scan(inputs: tl.tuple, outputs: tl.tuple, static: tl.constexpr) -> None:
         tiles = summaries.tiles
         for i in tl.range(0, tl.cdiv(length, CHUNK), num_stages=static.config.num_stages):
             rows = find_rows(head, first_row + i * CHUNK, length - i * CHUNK, origin)
-            factors = ((first_chunk + i) * heads.num_v_heads + head) * form.num_factors
-            decay = tl.load(summaries.factors + factors + keys)
+            chunk = (first_chunk + i) * heads.num_v_heads + head
+            factors = summaries.factors + chunk * form.num_factors
+            if form.factored:
+                decay = tl.load(factors + 4 * CHUNK - 1)
+            else:
+                decay = tl.load(factors + keys)[None, :]
             v = tl.trans(load_head(operands.tokens.v, rows, values, 2, static))
 
             narrow = state.to(dtype)
             known = tl.dot(narrow, tl.trans(_load(tiles, rows, form.k_in, keys, static)))
             recalled = tl.dot(narrow, tl.trans(_load(tiles, rows, form.q_in, keys, static)))
-            residual = (v.to(tl.float32) - known).to(dtype)
+            residual = (v.to(tl.float32) - _times_factors(known, factors, 1, form)).to(dtype)
             inverse = _load(tiles, rows, form.inverse, tokens, static)
-            corrections = tl.dot(residual, tl.trans(inverse)).to(dtype)
-            k_out = _load(tiles, rows, form.k_out, keys, static)
-            state = tl.dot(corrections, k_out, state * decay[None, :])
+            corrections = tl.dot(residual, tl.trans(inverse))
+            written = _times_factors(corrections, factors, 2, form).to(dtype)
+            state = tl.dot(written, _load(tiles, rows, form.k_out, keys, static), state * decay)
             scores = _load(tiles, rows, form.scores, tokens, static)
-            result = tl.dot(corrections, tl.trans(scores), recalled) * scale
+            recalled = _times_factors(recalled, factors, 0, form)
+            result = tl.dot(corrections.to(dtype), tl.trans(scores), recalled) * scale
             store_output(out, rows, values, tl.trans(result), static)
 
         after = head_in(pool, first_slot + destination, head, static) + offsets
         tl.store(after, state.to(pool.dtype.element_ty), exists)
+
+
+@triton.jit
+def _times_factors(
+    x: tl.tensor, factors: tl.tensor, number: tl.constexpr, form: tl.constexpr
+) -> tl.tensor:
+    """Scales each token's column, if the summary is factored."""
+    if form.factored:
+        x *= tl.load(factors + number * CHUNK + tl.arange(0, CHUNK))[None, :]
+    return x
 
 
 @triton.jit
