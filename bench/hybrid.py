@@ -1,4 +1,4 @@
-"""Cases of the rest of a hybrid layer: chunked prefill, the convolution, and a whole decode step."""
+"""Cases of a hybrid layer: chunked prefill, the convolution, and a whole decode step."""
 
 import dataclasses
 import functools
@@ -19,16 +19,15 @@ _WIDTH = 4  # Of the convolution.
 
 
 def _offsets(lens: Any) -> jax.Array:
-    return lax.optimization_barrier(
-        jnp.asarray(np.cumsum([0, *lens]))
-    )  # A server's are no constants.
+    """A server's are no constants, so XLA must not fold these."""
+    return lax.optimization_barrier(jnp.asarray(np.cumsum([0, *lens])))
 
 
 def _prefill(state: jax.Array, batch: Batch, lens: Any, **options: Any) -> Result:
     """Runs `kda_packed_prefill` on a batch's tokens, laid end to end."""
-    rows = (x.reshape(-1, *x.shape[2:]) for x in (batch.qkv, batch.a, batch.b))
+    qkv, a, b = (x.reshape(-1, *x.shape[2:]) for x in (batch.qkv, batch.a, batch.b))
     options |= {"A_log": batch.A_log, "dt_bias": batch.dt_bias}
-    return pa.kda_packed_prefill(*rows, state, batch.slots, _offsets(lens), **options)
+    return pa.kda_packed_prefill(qkv, a, b, state, batch.slots, _offsets(lens), **options)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -98,8 +97,11 @@ class MixedBatch(Kda):
 
         def divide(inputs: Inputs) -> tuple[jax.Array, tuple[Batch, Batch]]:
             state, batch = inputs
-            singles = Batch(*(x[0, :cut] for x in batch[:3]), batch.slots[:cut], *batch[4:])
-            prompt = Batch(*(x[:, cut:] for x in batch[:3]), batch.slots[cut:], *batch[4:])
+            tokens = {"qkv": batch.qkv, "a": batch.a, "b": batch.b}
+            first = {name: x[0, :cut] for name, x in tokens.items()}
+            rest = {name: x[:, cut:] for name, x in tokens.items()}
+            singles = batch._replace(**first, slots=batch.slots[:cut])
+            prompt = batch._replace(**rest, slots=batch.slots[cut:])
             return state, (singles, prompt)
 
         def apart(state: jax.Array, batches: tuple[Batch, Batch]) -> tuple[Any, jax.Array]:

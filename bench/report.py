@@ -15,8 +15,8 @@ from scripts import marks
 RESULTS = ROOT / "bench/results"
 CHART = ROOT / "docs/speed.svg"
 
-_LIBRARIES = ("cuDNN", "FlashInfer", "FLA")
-_RACED_GROUPS = ("headline", "shapes", "latent")
+_LIBRARIES = ("cuDNN", "FlashInfer", "FLA", "JLA")
+_RACED_GROUPS = ("headline", "shapes", "latent", "hybrid")
 
 
 def path(name: str) -> pathlib.Path:
@@ -76,7 +76,8 @@ def summaries(rows: Sequence[Row]) -> str:
     """Returns a few lines for each operation, against the best peer of each case."""
     lines = []
     for workload, own in _by_workload(rows).items():
-        races = _races(own, "chain")
+        if not (races := _races(own, "chain")):  # No peer offers it.
+            continue
         chain, busy = (
             statistics.geometric_mean(race.speed_up for race in _races(own, clock))
             for clock in tables.CLOCKS
@@ -99,17 +100,25 @@ def bars() -> list[Race]:
     return _races(recorded("headline")["rows"], "chain")
 
 
+def newest_rows(runs: Sequence[dict[str, Any]]) -> list[Row]:
+    """Returns each case once, from the latest run that has it."""
+    in_order = sorted(runs, key=lambda run: run["date"])
+    newest = {tables.label(row): row for run in in_order for row in run["rows"]}
+    return [row for run in runs for row in run["rows"] if newest[tables.label(row)] is row]
+
+
 def current_pages() -> dict[pathlib.Path, str]:
     """Returns each page that shows figures, as the recorded runs fill it."""
     pages = {}
-    for name in groups.GROUPS:
+    runs = {name: recorded(name) for name in groups.GROUPS if path(name).exists()}
+    for name, run in runs.items():
         head = (
             f"# The {name} group\n\n[The method](../../docs/performance.md#method) is in the docs."
         )
-        body = tables.render(recorded(name), with_baseline=False)
+        body = tables.render(run, with_baseline=False)
         pages[path(name).with_suffix(".md")] = f"{head}\n\n{body}"
 
-    rows = [row for name in _RACED_GROUPS for row in recorded(name)["rows"]]
+    rows = newest_rows([runs[name] for name in _RACED_GROUPS if name in runs])
     parts = [
         ("README.md", "results", scoreboard(rows)),
         ("docs/performance.md", "results", summaries(rows)),

@@ -108,7 +108,7 @@ class Config(Model):
 def speculate(
     config: Config, weights: Weights, prompt: bytes, guess: Sequence[int], count: int
 ) -> tuple[list[int], int]:
-    """Returns `count` greedy tokens, and the rounds that they took. Drafts come from a guess at them."""
+    """Returns `count` greedy tokens, and the rounds that they took. Drafts come from `guess`."""
     slots = np.array([[5, 0, 2]])  # For the last sure token, and two drafts.
     width = slots.shape[1]
     pages = np.arange((len(prompt) + count + width) // PAGE_SIZE + 1)[None]

@@ -17,7 +17,7 @@ def causal_conv(
     activation: str | None = "silu",
     dtype: Any = np.float64,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Returns the output `[N, C]` and the pool `[slots, width - 1, C]`. `weight` is `[C, width]`."""
+    """Returns the output `[N, C]` and the pool, given a `weight` of `[C, width]`."""
     x, weight, pool = (array.astype(dtype) for array in (x, weight, pool))
 
     def steps(rows: np.ndarray, history: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:

@@ -11,7 +11,7 @@ Steps = Callable[[np.ndarray, np.ndarray], Iterable[tuple[np.ndarray, np.ndarray
 
 @dataclasses.dataclass(frozen=True)
 class Requests:
-    """A call's requests, named as in the library. Request r has rows `cu_lens[r]` up to the next."""
+    """A call's requests, named as in the library. Request r starts at row `cu_lens[r]`."""
 
     cu_lens: np.ndarray
     state_indices: np.ndarray  # [B] or [B, columns]

@@ -16,7 +16,7 @@ _TOPICS = {
     "The cache": r"PagedKVCache.*|append_kv|LatentCache.*|append_latent|token_.*",
     "Decode": r"paged_decode|plan_decode|DecodePlan.*|sparse_decode|merge_states",
     "Prefill": r"paged_prefill|prefill",
-    "KDA": r"kda_.*",
+    "Hybrid layers": r"causal_conv|kda_.*",
     "Several devices": r"context_parallel_.*",
     "Debugging": r"check_.*|FallbackWarning",
     "Adapters": r"compat\..*",

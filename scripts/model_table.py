@@ -104,24 +104,41 @@ class Recurrent:
     key_heads: int
     value_heads: int
     per_head: bool = False
+    k_dim: int = 128
+    v_dim: int = 128
+    allow_neg_eigval: bool = False
 
     def __str__(self) -> str:
         kind = "Gated DeltaNet" if self.per_head else "KDA"
-        return f"{kind} {self.key_heads}/{self.value_heads} of 128"
+        sizes = f"{self.k_dim}/{self.v_dim}" if self.k_dim != self.v_dim else self.k_dim
+        option = ", `allow_neg_eigval`" * self.allow_neg_eigval
+        return f"{kind} {self.key_heads}/{self.value_heads} of {sizes}{option}"
 
     def calls(self) -> Calls:
-        """Returns its call in decode. Its prefill has no kernel to fall back from."""
+        """Returns its calls."""
         heads = self.value_heads
-        gate = (heads,) if self.per_head else (heads, 128)
+        gate = (heads,) if self.per_head else (heads, self.k_dim)
+        channels = 2 * self.key_heads * self.k_dim + heads * self.v_dim
 
-        def decode() -> Any:
-            mixed_qkv = _zeros(_REQUESTS, (2 * self.key_heads + heads) * 128)
-            gates = _zeros(_REQUESTS, *gate), _zeros(_REQUESTS, heads)
-            pool = jnp.zeros((_REQUESTS, heads, 128, 128)), _ints(_REQUESTS)
-            weights: Any = {"A_log": jnp.zeros(heads), "dt_bias": jnp.zeros(gate)}
-            return pa.kda_packed_decode(mixed_qkv, *gates, *pool, **weights)
+        def convolve() -> Any:
+            pool = _zeros(_REQUESTS, 3, channels), _ints(_REQUESTS)
+            return pa.causal_conv(_zeros(_REQUESTS, channels), _zeros(channels, 1, 4), *pool)
 
-        return {"kda_packed_decode": decode}
+        def recur(function: Any, rows: int, *cu_lens: Any) -> Any:
+            tokens = _zeros(rows, channels), _zeros(rows, *gate), _zeros(rows, heads)
+            pool = jnp.zeros((_REQUESTS, heads, self.v_dim, self.k_dim)), _ints(_REQUESTS)
+            weights = {"A_log": jnp.zeros(heads), "dt_bias": jnp.zeros(gate)}
+            return function(
+                *tokens, *pool, *cu_lens, **weights, allow_neg_eigval=self.allow_neg_eigval
+            )
+
+        return {
+            "causal_conv": convolve,
+            "kda_packed_decode": lambda: recur(pa.kda_packed_decode, _REQUESTS),
+            "kda_packed_prefill": lambda: recur(
+                pa.kda_packed_prefill, _TOKENS, _ints(_REQUESTS + 1)
+            ),
+        }
 
 
 FAMILIES: dict[str, list[Grouped | Latent | Recurrent]] = {
@@ -137,6 +154,11 @@ FAMILIES: dict[str, list[Grouped | Latent | Recurrent]] = {
     "Mistral Small 4": [Latent(32, latent=256, size=128)],
     "Kimi Linear, Ling 3.0 Flash": [Latent(32), Recurrent(32, 32)],
     "Qwen3-Next": [Grouped(16, 2, 256), Recurrent(16, 32, per_head=True)],
+    "Qwen3.5": [Grouped(16, 4, 256), Recurrent(16, 32, per_head=True)],
+    "OLMo Hybrid": [
+        Grouped(30, 30, 128),
+        Recurrent(30, 30, per_head=True, k_dim=96, v_dim=192, allow_neg_eigval=True),
+    ],
 }
 
 

@@ -20,6 +20,8 @@ from scripts import marks
 
 PAGE = pathlib.Path(__file__).parents[1] / "docs/backends.md"
 
+_ONE_SLOT: Any = [0]
+
 _CARDS = {
     "Hopper (H100, H200)": "9.0",
     "Ampere (A100, A10, RTX 30)": "8.0",
@@ -71,13 +73,20 @@ def _merge(size: int) -> Any:
     return pa.merge_states(jnp.zeros((2, size)), jnp.zeros(2))
 
 
-def _kda(size: int, *, prefill: bool = False) -> Any:
+def _kda(size: int) -> Any:
     x, gate, state = jnp.zeros((1, 1, size)), jnp.zeros((1, 1)), jnp.zeros((1, 1, size, size))
-    args, slots = (x, x, x, gate, gate, state), jnp.zeros(1, int)
-    head: dict[str, Any] = {"A_log": gate[0], "dt_bias": gate[0]}
-    if prefill:
-        return pa.kda_prefill(*args, slots, jnp.arange(2), **head, backend="triton")
-    return pa.kda_decode(*args, slots, **head)
+    return pa.kda_decode(x, x, x, gate, gate, state, _ONE_SLOT, A_log=gate[0], dt_bias=gate[0])
+
+
+def _kda_prefill(k_dim: int, v_dim: int, dtype: Any = jnp.bfloat16, *, l2norm: bool = True) -> Any:
+    x, gate = jnp.zeros((1, 2 * k_dim + v_dim), dtype), jnp.zeros((1, 1))
+    batch: Any = x, gate, gate, jnp.zeros((1, 1, v_dim, k_dim)), _ONE_SLOT, [0, 1]
+    return pa.kda_packed_prefill(*batch, A_log=gate[0], dt_bias=gate[0], l2norm=l2norm)
+
+
+def _conv(channels: int) -> Any:
+    x, history = jnp.zeros((1, channels)), jnp.zeros((1, 3, channels))
+    return pa.causal_conv(x, jnp.zeros((channels, 4)), history, _ONE_SLOT)
 
 
 def _calls() -> dict[str, list[Callable[[], Any]]]:
@@ -94,6 +103,9 @@ def _calls() -> dict[str, list[Callable[[], Any]]]:
 
     def sizes(call: Callable[[int], Any], *values: int) -> list[Callable[[], Any]]:
         return [functools.partial(call, size) for size in values]
+
+    def prefills(*cases: tuple[Any, ...]) -> list[Callable[[], Any]]:
+        return [functools.partial(_kda_prefill, *case) for case in cases]
 
     return {
         "bfloat16 or float16, in q and the cache alike": each(q=[jnp.bfloat16, jnp.float16]),
@@ -128,7 +140,16 @@ def _calls() -> dict[str, list[Callable[[], Any]]]:
         "`merge_states` with any other D": sizes(_merge, 1, 80, 4096),
         "KDA decode with K and V of 64, 128 or 256": sizes(_kda, 64, 128, 256),
         "KDA decode with other sizes up to 1024": sizes(_kda, 1, 96, 1024),
-        "`kda_prefill`": sizes(functools.partial(_kda, prefill=True), 128),
+        "KDA prefill with K of 64 or 128, V of 64, 128 or 256": prefills(
+            (64, 256), (128, 128, jnp.float16)
+        ),
+        "KDA prefill with other K up to 128, V up to 1024": prefills((96, 192), (1, 1024)),
+        "KDA prefill with larger K, float32 or `l2norm=False`": [
+            *prefills((256, 128), (128, 128, jnp.float32)),
+            functools.partial(_kda_prefill, 128, 128, l2norm=False),
+        ],
+        "`causal_conv` of a multiple of 128 channels": sizes(_conv, 128, 11520),
+        "`causal_conv` of any other": sizes(_conv, 1, 200),
     }
 
 

@@ -19,10 +19,10 @@ _SOURCE = 1  # The slot that every request starts from.
 
 _Steps = list[tuple[np.ndarray, np.ndarray]]  # The output and the slot after each token.
 
-_ONE = {"state_indices": np.array([_SOURCE])}
-_DRAFTS = {"state_indices": np.array([[_SOURCE, 3, 0]])}
-_PROMPT = _ONE | {"cu_lens": np.array([0, _TOKENS])}
-_FORK = _PROMPT | {"write_indices": np.array([2])}
+_ONE: dict[str, Any] = {"state_indices": np.array([_SOURCE])}
+_DRAFTS: dict[str, Any] = {"state_indices": np.array([[_SOURCE, 3, 0]])}
+_PROMPT: dict[str, Any] = _ONE | {"cu_lens": np.array([0, _TOKENS])}
+_FORK: dict[str, Any] = _PROMPT | {"write_indices": np.array([2])}
 
 
 def checks() -> Iterator[Check]:

@@ -129,6 +129,18 @@ def _name(family, head_dim, config):
     return f"{family}, D {head_dim}: " + " ".join(f"{name}={x}" for name, x in fields.items())
 
 
+def add_part_flag(parser):
+    """`--part 2/3` becomes the slice that takes the second call of every three."""
+
+    def part(text):
+        number, count = map(int, text.split("/"))
+        return slice(number - 1, None, count)
+
+    parser.add_argument(
+        "--part", type=part, default="1/1", help="take a share of the calls, as 2/3"
+    )
+
+
 def _stacked(function, args, *, sinks=False):
     """The same call in a loop that slices its inputs and stacks its results, as a scan may."""
     args = (*args, spec(args[0].shape[-2:-1], FP32))

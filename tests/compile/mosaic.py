@@ -50,7 +50,7 @@ WITH_FUSION = {"xla_gpu_enable_dynamic_slice_fusion": True}
 
 
 def compile_with_log(lowered):
-    """Returns the program, and the ptxas log that native code prints. A dump folder is far slower."""
+    """Returns the program, and the log that ptxas prints. A dump folder is far slower."""
     sys.stdout.flush()
     stdout = os.dup(1)
     with tempfile.TemporaryFile("w+") as log:
@@ -141,13 +141,14 @@ def notices_a_fusion():
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help='take the calls that contain this, as "D 128"')
-    only = parser.parse_args().only
-    calls = {name: call for name, call in cases.mosaic().items() if only in name}
+    cases.add_part_flag(parser)
+    args = parser.parse_args()
+    calls = {name: call for name, call in cases.mosaic().items() if args.only in name}
     if not calls:
-        parser.error(f"--only {only!r} matches none of {list(cases.mosaic())}.")
+        parser.error(f"--only {args.only!r} matches none of {list(cases.mosaic())}.")
 
     failed = False
-    for name, call in calls.items():
+    for name, call in list(calls.items())[args.part]:
         registers, faults = check(*call, single_launch=name in cases.SINGLE_LAUNCHES)
         faults += [] if registers else ["ptxas left no log"]
         row = f"JAX {jax.__version__}, {name}: {' and '.join(registers)} registers"

@@ -116,12 +116,13 @@ def main():
     parser.add_argument(
         "--every-config", action="store_true", help="add each that the rule chooses"
     )
+    cases.add_part_flag(parser)
     args = parser.parse_args()
     failed = False
     for card in args.cards:
         target, limit = CARDS[card]
         calls = cases.TRITON | (cases.triton_attention(target) if args.every_config else {})
-        for name, call in calls.items():
+        for name, call in list(calls.items())[args.part]:
             _, kernels = compile_for(target, *call)
             faults = [fault for kernel in kernels for fault in kernel.misplaced]
             if max(kernel.shared_kib for kernel in kernels) > limit:

@@ -1,4 +1,4 @@
-"""The chunked kernels' error against float64, beside flash-linear-attention's on the same inputs."""
+"""The chunked kernels' error against float64, beside FLA's on the same inputs."""
 
 import jax
 import jax.numpy as jnp
@@ -44,7 +44,7 @@ def run_fla(problem):
 def test_error_is_at_most_a_quarter_above_flas(kind, dtype, per_head):
     tokens, common, bias = KINDS[kind]
     problem = make_prompts(
-        [tokens], heads=(2, 2), dims=(128, 128), per_head=per_head, dtype=dtype, spare=0
+        [tokens], heads=(8, 8), dims=(128, 128), per_head=per_head, dtype=dtype, spare=0
     )
     keys = as_float(problem.k)
     problem.k[...] = common * keys[0] + (1 - common**2) ** 0.5 * keys
@@ -60,7 +60,5 @@ def test_error_is_at_most_a_quarter_above_flas(kind, dtype, per_head):
     for kernel in KERNELS:
         out, pool = problem.run(kernel)
         ours = errors(out, pool[problem.slots])
-        print(
-            f"{kernel}: output {ours[0]:.1e} and state {ours[1]:.1e}, {np.round(ours / theirs, 2)} of FLA's"
-        )
+        print(f"{kernel}: the output and the state err by {ours}, or {ours / theirs} of FLA's")
         assert (ours <= 1.25 * theirs).all()

@@ -15,6 +15,7 @@ from tests.kda.problems import make_decode, make_prompts
 from tests.support import gpu_clock
 from tests.support.machine import KERNELS
 from tests.support.problems import BF16, FP32, assert_same_bits
+from tests.support.states import assert_far_slots_serve, assert_repeats_agree
 
 pytestmark = pytest.mark.gpu
 
@@ -38,13 +39,8 @@ def crowd(size, tokens=1, **keywords):
     ids=["one token", "drafts"],
 )
 def test_one_launch_and_no_temporary(kernel, case, packed, layout):
-    step, *args = make_decode(**case, layout=layout).call(kernel, packed=packed)
-    state, arrays = jax.device_put(args)
-    compiled = jax.jit(step, donate_argnums=0).lower(state, arrays).compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 1024
-    _, state = jax.block_until_ready(compiled(state, arrays))  # The first call loads the program.
-    (launch,) = gpu_clock.events(lambda: compiled(state, arrays))
-    assert launch.name.startswith("kda_decode")
+    call = make_decode(**case, layout=layout).call(kernel, packed=packed)
+    assert gpu_clock.only_launch(*call).startswith("kda_decode")
 
 
 def test_clock_sees_the_copy_of_a_pool_that_is_not_donated(kernel):
@@ -61,15 +57,15 @@ def test_clock_sees_the_copy_of_a_pool_that_is_not_donated(kernel):
 def test_1000_repeats_give_equal_bits(kernel, layout, tokens):
     problem = crowd(70, tokens, layout=layout)
     problem.check(kernel)
-    step, *args = problem.call(kernel)
-    args = jax.device_put(args)
+    assert_repeats_agree(problem, kernel)
 
-    @jax.jit
-    def differs(args, want):
-        return sum((x != y).sum() for x, y in zip(step(*args), want, strict=True))
 
-    want = step(*args)
-    assert not any(jax.device_get([differs(args, want) for _ in range(1000)]))
+@pytest.mark.parametrize("per_head", [False, True])
+def test_1000_repeats_of_prefill_give_equal_bits(kernel, per_head):
+    lens = [700, 1, 65, 0, 3] * 8
+    problem = make_prompts(lens, heads=(4, 8), dims=(128, 128), per_head=per_head)
+    problem.check(kernel)
+    assert_repeats_agree(problem, kernel)
 
 
 @layouts
@@ -91,29 +87,18 @@ def test_bits_depend_on_neither_the_batch_nor_the_tokens_per_call(kernel, layout
 
 @pytest.mark.alone
 @pytest.mark.parametrize(
-    ("path", "layout", "dtype"),
+    ("backend", "layout", "dtype"),
     [
         *((name, *kind) for name in KERNELS for kind in (("vk", FP32), ("kv", BF16))),
         ("xla", "vk", BF16),
-        ("prefill", "kv", BF16),
+        ("xla", "kv", BF16),
     ],
 )
-def test_slot_past_element_2_to_the_31(path, layout, dtype):
+@pytest.mark.parametrize("form", ["decode", "prefill"])
+def test_slot_past_element_2_to_the_31(form, backend, layout, dtype):
     keywords = {"dims": (128, 128), "layout": layout, "state_dtype": dtype}
-    if path == "prefill":
-        problem, backend = make_prompts([70, 3], **keywords), None
-    else:
-        problem, backend = make_decode([7, 0], **keywords), path
-    step, state, arrays = problem.call(backend)
-    offset = 2**31 // state[0].size + 1
-
-    @functools.partial(jax.jit, donate_argnums=0)
-    def far(pool):
-        return step(pool, arrays | {"state_indices": problem.slots + offset})
-
-    out, pool = far(jnp.pad(state, ((offset, 0), (0, 0), (0, 0), (0, 0))))
-    problem.assert_solved(*problem.tidy((out, pool[offset:])))
-    assert not jax.jit(lambda pool: pool[:offset].any())(pool)
+    make = make_prompts if form == "prefill" else make_decode
+    assert_far_slots_serve(make([7, 1], **keywords), backend)
 
 
 def test_70000_requests(kernel):
@@ -127,7 +112,7 @@ def test_70000_requests(kernel):
 def test_prefill_of_8192_tokens_tracks_float64():
     problem = make_prompts([8192, 100], heads=(1, 2), dims=(128, 128), dtype=FP32)
     problem.gate.dt_bias[0] = -12  # One head forgets almost nothing.
-    problem.check(None)
+    problem.check("xla")
 
 
 @pytest.mark.alone
@@ -169,6 +154,26 @@ def test_prefill_is_10_times_faster_than_a_scan():
         return on_gpu  # The wall clock depends on the host.
 
     assert microseconds("token scan") > 10 * microseconds("ours")
+
+
+@pytest.mark.alone
+def test_requests_of_one_token_cost_what_decode_does():
+    case = groups.MIXED_KDA_BATCH
+    inputs = case.inputs()
+
+    def microseconds(contender):
+        state, batch = contender.prepare(inputs)
+        pools, step = [jnp.copy(state)], jax.jit(contender.run, donate_argnums=0)
+
+        def run():
+            out, pools[0] = step(pools[0], batch)
+            return out
+
+        return gpu_clock.microseconds(run)
+
+    together, apart = map(microseconds, case.contenders().values())
+    print(f"{case.work} took {together} us in one call, and {apart} in two")
+    assert together < 1.1 * apart
 
 
 @pytest.mark.alone

@@ -8,7 +8,7 @@ import pytest
 
 from pallas_attn.core.backends import Variant
 from tests.kda.problems import blank, make_prompts
-from tests.support.machine import on_gpu
+from tests.support.machine import ON_GPU, on_gpu
 from tests.support.problems import BF16, FP16, FP32, as_float, assert_same_bits
 
 
@@ -44,8 +44,11 @@ def test_slow_decays_after_a_huge_one(prompts, backend):
     "gates", [(-100, 2.2), *on_gpu((-100, 20), (0, 2.2), (10, 2.2), (1e4, 2.2))], ids=str
 )
 def test_equal_keys(prompts, backend, gates):
-    """With no decay and a beta of 0.9, inverting by a series is wrong by 1e9."""
-    problem = prompts()
+    """With no decay and a beta of 0.9, inverting by a series is wrong by 1e9.
+
+    A head repeats the same few roundings, so a fair mean takes many heads.
+    """
+    problem = prompts(heads=(16, 16) if ON_GPU else (1, 1))
     problem.k[...], (problem.a[...], problem.b[...]) = problem.k[0], gates
     problem.check(backend)
 

@@ -167,12 +167,13 @@ MORE_GATES = [
 ]
 
 
-def check_gate(problem, backend):
+def check_gate(problem, backend, limit=2e-6):
     """Plain float32 overflows on these gates, so the limit is a few roundings of the largest."""
     with np.errstate(over="ignore"):
         wanted = problem.oracle()
     for got, want in zip(problem.run(backend), wanted, strict=True):
-        np.testing.assert_allclose(got, want, rtol=0, atol=2e-6 * np.nanmax(np.abs(want)))
+        atol = limit * np.nanmax(np.abs(want))
+        np.testing.assert_allclose(as_float(got), want, rtol=0, atol=atol)
 
 
 @pytest.mark.parametrize("gate", [*GATES, *on_gpu(*MORE_GATES)], ids=str)
@@ -185,6 +186,14 @@ def test_kda_in_xla(gate):
     check_gate(make_decode([1], dtype=FP32, **gate), "xla")
     if gate in GATES or "scale" in gate:
         check_gate(make_prompts([5], dtype=FP32, **gate), "xla")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("per_head", [False, True])
+@pytest.mark.parametrize("gate", GATES + MORE_GATES, ids=str)
+def test_kda_prefill(kernel, gate, per_head):
+    """The limit is two of bfloat16's roundings."""
+    check_gate(make_prompts([5], per_head=per_head, **gate), kernel, limit=2.0**-7)
 
 
 @pytest.mark.parametrize("scale", [LARGEST, SUBNORMAL])

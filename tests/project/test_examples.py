@@ -245,7 +245,7 @@ class Forcing:
         return np.array([max(len(text) - 1, 0) for text in self.texts]) - self.lens
 
     def feed(self, counts, slots, *, width=None, accepted=None):
-        """Each request gets so many true tokens. In decode, wrong drafts make them up to `width`."""
+        """Each request gets so many true tokens. In decode, wrong drafts fill its `width`."""
         offsets = width * np.arange(5) if width else np.cumsum([0, *counts])
         tokens = np.full(4 * width if width else 80, 7)
         for row, count in enumerate(counts):

@@ -99,6 +99,13 @@ def test_scoreboard_counts_each_library_by_its_best_column():
     assert "Worst: 125.0 us, cuDNN dense 100.0, on 125." in report.summaries(rows)
 
 
+def test_a_case_counts_once_by_its_newest_run_and_needs_a_peer_to_be_summarised():
+    new = {"date": "2026-02-01", "rows": [row("a", 1)]}
+    old = {"date": "2026-01-01", "rows": [row("a", 2), row("b", 3)]}
+    assert report.newest_rows([new, old]) == [row("a", 1), row("b", 3)]
+    assert not report.summaries(old["rows"]).strip()
+
+
 @pytest.mark.parametrize("change", [{"group": None}, {"commit": "1234567-dirty"}, {"commit": None}])
 def test_only_a_whole_run_of_a_clean_commit_is_reported(change, tmp_path, monkeypatch):
     run = report.recorded("headline")

@@ -20,3 +20,13 @@ def microseconds(run, repeats=30):
 
     median, _ = clocks.median_and_deviation(clocks.busy_times({"run": calls})["run"].rounds)
     return median
+
+
+def only_launch(step, state, arrays):
+    """Returns the name of the one kernel that a step on a donated pool runs, with no scratch."""
+    state, arrays = jax.device_put((state, arrays))
+    compiled = jax.jit(step, donate_argnums=0).lower(state, arrays).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 1024
+    _, state = jax.block_until_ready(compiled(state, arrays))  # The first call loads the program.
+    (launch,) = events(lambda: compiled(state, arrays))
+    return launch.name

@@ -1,5 +1,7 @@
 """What the problems of the convolution and of KDA share: slots, poison and judging."""
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 import reference
@@ -65,7 +67,7 @@ def poison(tokens, leading, pool, requests: reference.Requests):
 
 
 def assert_served(got, want, plain, requests, before):
-    """Judges each request and slot of (out, pool) by the plain version. Other slots keep their bits."""
+    """Judges each request and slot by the plain version. Other slots must keep their bits."""
     outs = [
         x if len(x) >= requests.cu_lens[-1] else np.concatenate(x) for x, _ in (got, want, plain)
     ]
@@ -76,3 +78,28 @@ def assert_served(got, want, plain, requests, before):
             assert_same_bits(got[1][i], old)
         else:
             assert_close(f"state[{i}]", got[1][i], want[1][i], plain[1][i].astype(old.dtype))
+
+
+def assert_far_slots_serve(problem, backend):
+    """Moves the pool past element 2^31 of a larger one."""
+    step, state, arrays = problem.call(backend)
+    offset = 2**31 // state[0].size + 1
+    arrays["state_indices"] = problem.slots + offset
+    large = jnp.pad(state, [(offset, 0)] + [(0, 0)] * (state.ndim - 1))
+    out, pool = jax.jit(step, donate_argnums=0)(large, arrays)
+    problem.assert_solved(*problem.tidy((out, pool[offset:])), backend)
+    assert not jax.jit(lambda pool: pool[:offset].any())(pool)
+
+
+def assert_repeats_agree(problem, backend):
+    """A race would change the bits of some call in 1000."""
+    step, *args = problem.call(backend)
+    args = jax.device_put(args)
+
+    @jax.jit
+    def differs(args, want):
+        pairs = zip(step(*args), want, strict=True)
+        return sum((x.view(jnp.uint16) != y.view(jnp.uint16)).sum() for x, y in pairs)
+
+    want = step(*args)
+    assert not any(jax.device_get([differs(args, want) for _ in range(1000)]))

@@ -5,6 +5,9 @@ Grid: a CTA for each piece of a request and block of channels.
 Timeline: the taps and the last inputs stay in registers while the CTA walks down the piece's rows.
 """
 
+# Triton has no lists, so tuples grow here.
+# mypy: disable-error-code="assignment"
+
 import dataclasses
 from typing import Any, NamedTuple
 

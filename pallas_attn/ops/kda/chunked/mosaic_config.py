@@ -57,7 +57,7 @@ def choose(options: KdaOptions, operands: KdaOperands, _: object) -> MosaicChunk
         form=form,
         round_rows=config.round_rows(form, operands),
         decode=decode_config.largest(options),
-        num_summarisers=3 if form.factored else 2,  # A fourth gains 1%, and spills.
+        num_summarisers=3 if form.raw else 2,  # One more would spill.
         num_consumers=num_consumers,
         num_stages=max(min(room // stage_bytes, _MOST_STAGES), 2),
         num_lanes=min(operands.num_requests, _MOST_LANES),

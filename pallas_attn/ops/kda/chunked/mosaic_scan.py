@@ -74,7 +74,7 @@ def scan(
             tiles_smem, landing_smem = tiles_smem
         buffers = buffers._replace(ring=buffers.ring._replace(tiles_smem=tiles_smem))
         place = lane, head, part * config.num_consumers
-        cta = _ScanCta(options, config, *inputs, *outputs, buffers, landing_smem, *place)
+        cta = _ScanCta(options, config, buffers, landing_smem, *place, *inputs, *outputs)
         launch.run_roles(cta, _REGISTERS)
 
     return launch.launch_in_place(
@@ -111,16 +111,16 @@ def _declare(config: MosaicChunkedConfig, dtype: Any, interpret: bool) -> _ScanB
 class _ScanCta:
     options: KdaOptions
     config: MosaicChunkedConfig
-    inputs: KdaOperands
-    requests: RequestTable
-    summaries_gmem: Summaries
-    out_gmem: Any
-    pool_gmem: Any
     buffers: _ScanBuffers
     landing_smem: Any
     lane: jax.Array
     head: jax.Array
     first_slice: jax.Array  # Of the head's value channels, in units of 64.
+    inputs: KdaOperands
+    requests: RequestTable
+    summaries_gmem: Summaries
+    out_gmem: Any
+    pool_gmem: Any
 
     def _each_request(self, serve: Callable[[jax.Array, jax.Array, jax.Array], None]) -> jax.Array:
         """Calls `serve(request, first step, chunks)` for this lane's. Returns the steps in all."""

@@ -8,7 +8,7 @@ level then finds its own scores and joins the inverse. With one for each head, t
 share one product of q and k, and the levels only join.
 
 Budget: a decay for each channel takes two warpgroups of 255 registers, and 120 KiB of constants.
-Otherwise three have 168 each.
+With one for each head, three warpgroups have 168 each, or two in float16.
 """
 
 import dataclasses
@@ -91,7 +91,7 @@ def summarise(
             jax.tree.map(copy, constants_gmem, constants_smem)
 
         kind = _PerHead if form.factored else _PerChannel
-        summariser = kind(options, form, operands, chunks, *outputs, constants_smem, workspaces)
+        summariser = kind(options, form, operands, chunks, constants_smem, workspaces, *outputs)
         plgpu.barrier_wait(loaded)
         summariser.run(role * lax.axis_size("cta") + lax.axis_index("cta"))
 
@@ -124,10 +124,10 @@ class _Summariser:
     form: SummaryFormat
     inputs: KdaOperands
     chunks: ChunkTable
-    summaries_gmem: Summaries
-    out_gmem: Any
     constants_smem: _Constants
     smem: _Workspace
+    summaries_gmem: Summaries
+    out_gmem: Any
 
     def summarise(self, task: _Task) -> None:
         raise NotImplementedError

@@ -37,7 +37,7 @@ _TOKEN, _OTHER = np.indices((CHUNK, CHUNK))
 def masks() -> np.ndarray:
     """Returns the pairs of tokens that each level joins, then `DIAGONAL` and `LOWER`."""
     levels = [((_TOKEN ^ _OTHER) >> level == 1) & (_OTHER < _TOKEN) for level in range(LEVELS)]
-    return np.float16([*levels, _OTHER == _TOKEN, _OTHER <= _TOKEN])
+    return np.array([*levels, _OTHER == _TOKEN, _OTHER <= _TOKEN], np.float16)
 
 
 def sums() -> np.ndarray:
@@ -48,7 +48,7 @@ def sums() -> np.ndarray:
         return (_TOKEN >> level == _OTHER >> level) & (is_late == (_OTHER <= _TOKEN))
 
     chosen = [*map(to_middle, range(LEVELS)), _OTHER <= _TOKEN, _OTHER > _TOKEN]
-    return np.float16(GATE_UNIT) * np.float16(chosen)
+    return GATE_UNIT * np.array(chosen, np.float16)
 
 
 class Summaries(NamedTuple):
