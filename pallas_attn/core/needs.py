@@ -62,6 +62,7 @@ NAMES: dict[Part, dict[str, str]] = {
         "jax_triton": "triton_call",
         "triton": "jit next_power_of_2",
         "triton.language": """
+            PropagateNan.ALL
             abs arange bfloat16 cast cdiv constexpr cumsum debug_barrier dot:input_precision dtype
             exp2 expand_dims float16 float32 float8e4nv fma full int32 int64 load log max
             max_contiguous maximum min minimum multiple_of num_programs permute program_id

@@ -17,13 +17,23 @@ from tests.support.machine import beyond_mosaic, on_gpu
 from tests.support.problems import make_problem
 
 
-@pytest.mark.parametrize("name", [*DECODE, *on_gpu(*GPU_DECODE)])
+def split_cases(small, large, *slow):
+    """`slow` cases are lowered with no GPU, but take too long to interpret."""
+    return [*(name for name in small if name not in slow), *on_gpu(*slow, *large)]
+
+
+@pytest.mark.parametrize(
+    "name",
+    split_cases(
+        DECODE, GPU_DECODE, "heads_of_512_fp8", "latent_of_256", "no_rotary_part", "16_heads_fp8"
+    ),
+)
 def test_decode_matches_oracle(backend, name):
     problem, call = (DECODE | GPU_DECODE)[name]
     make_problem(**problem).check(backend, variant=jax.jit, **call)
 
 
-@pytest.mark.parametrize("name", [*PREFILL, *on_gpu(*GPU_PREFILL)])
+@pytest.mark.parametrize("name", split_cases(PREFILL, GPU_PREFILL, "heads_of_512"))
 def test_prefill_matches_oracle(backend, name):
     problem, call = (PREFILL | GPU_PREFILL)[name]
     make_prefill(**problem).check(backend, most_tokens=20, variant=jax.jit, **call)

@@ -40,7 +40,7 @@ def test_benchmark_with_no_gpu_says_so_and_an_update_is_one_whole_run(tmp_path):
     path = tmp_path / "run.json"
     old_row = {"workload": SPARSE.workload, "case": SPARSE.name, "times": {"stale": {}}}
     path.write_text(json.dumps({"rows": [old_row]}))
-    command = [sys.executable, "-m", "bench", "--only", "KDA decode", "--update", "--out", path]
+    command = [sys.executable, "-m", "bench", "--only", "KDA decode:", "--update", "--out", path]
     run = subprocess.run(command, cwd=machine.ROOT, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     assert "No GPU" in run.stdout

@@ -13,20 +13,20 @@ import pytest
 import pallas_attn as pa
 from pallas_attn import __main__ as self_check
 from pallas_attn.core import backends, in_place
-from pallas_attn.self_check import attention
+from pallas_attn.self_check import attention, hybrid
 from scripts import make_venv
 from tests.support.machine import BACKENDS, H100, ON_GPU
 
 
 @pytest.mark.timeout(600)  # On a GPU it compiles 50 programs, beside the other workers.
 def test_self_check_passes(monkeypatch, capsys):
-    """The interpreters have time for one check of attention, and for the hybrid layer's."""
-    if not ON_GPU:
-        first = itertools.islice(attention.checks(), 3)
-        monkeypatch.setattr(attention, "checks", lambda: first)
+    """The interpreters have time for the first three rows of each family."""
+    for family in () if ON_GPU else (attention, hybrid):
+        first = itertools.islice(family.checks(), 3)
+        monkeypatch.setattr(family, "checks", lambda first=first: first)
     assert self_check.main([] if ON_GPU else ["--full"]) == 0
     rows = [line for line in capsys.readouterr().out.splitlines() if line.endswith(" ok")]
-    assert len(rows) == (4 + 19 * len(BACKENDS) if ON_GPU else 2 + 7 * len(BACKENDS))
+    assert len(rows) == (4 + 19 * len(BACKENDS) if ON_GPU else 2 + 4 * len(BACKENDS))
 
 
 @pytest.mark.skipif(ON_GPU, reason="A GPU runs every row")
