@@ -5,7 +5,7 @@ import pytest
 
 from tests.kda.cases import DECODE, FLOAT32_PREFILL, GPU_DECODE, GPU_PREFILL, PREFILL
 from tests.kda.problems import make_decode, make_prompts
-from tests.support.machine import ON_GPU, beyond_mosaic, on_gpu
+from tests.support.machine import beyond_mosaic, on_gpu
 from tests.support.problems import FP16, FP32, assert_same_bits
 
 
@@ -44,7 +44,7 @@ def test_float32_prefill_matches_oracle_in_float32(name):
 
 @pytest.mark.parametrize("per_head", [True, *on_gpu(False)])
 def test_split_prefill_has_the_bits_of_packed(kernel, per_head):
-    problem = make_prompts([5, 1], heads=(2, 2) if ON_GPU else (1, 1), per_head=per_head)
+    problem = make_prompts([5, 1], heads=(2, 2), per_head=per_head)
     assert_same_bits(problem.run(kernel, packed=False), problem.run(kernel))
 
 
