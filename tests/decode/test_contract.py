@@ -6,11 +6,13 @@ import pytest
 from absl.testing import parameterized
 
 from tests.decode.cases import BEYOND_MOSAIC, CASES, GPU_BEYOND_MOSAIC, GPU_CASES
-from tests.support.machine import BACKENDS, beyond_mosaic
+from tests.support.machine import BACKENDS, beyond_mosaic, leaving_to_gpu
 from tests.support.problems import make_problem
 
+_SLOW = "heads_first_group_5", "pages_of_784", "fp8_per_tensor", "fp8_per_head"
 
-@pytest.mark.parametrize("name", CASES)
+
+@pytest.mark.parametrize("name", leaving_to_gpu(CASES, *_SLOW))
 def test_matches_oracle(backend, name):
     problem, call = CASES[name]
     make_problem(**problem).check(backend, variant=jax.jit, **call)

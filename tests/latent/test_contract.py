@@ -13,27 +13,19 @@ from tests.latent.cases import (
     latent,
 )
 from tests.prefill.problems import make_prefill
-from tests.support.machine import beyond_mosaic, on_gpu
+from tests.support.machine import beyond_mosaic, leaving_to_gpu, on_gpu
 from tests.support.problems import make_problem
 
-
-def split_cases(small, large, *slow):
-    """`slow` cases are lowered with no GPU, but take too long to interpret."""
-    return [*(name for name in small if name not in slow), *on_gpu(*slow, *large)]
+_SLOW = "heads_of_512_fp8", "latent_of_256", "no_rotary_part", "16_heads_fp8", "keys_of_192"
 
 
-@pytest.mark.parametrize(
-    "name",
-    split_cases(
-        DECODE, GPU_DECODE, "heads_of_512_fp8", "latent_of_256", "no_rotary_part", "16_heads_fp8"
-    ),
-)
+@pytest.mark.parametrize("name", leaving_to_gpu(DECODE, *_SLOW, *GPU_DECODE))
 def test_decode_matches_oracle(backend, name):
     problem, call = (DECODE | GPU_DECODE)[name]
     make_problem(**problem).check(backend, variant=jax.jit, **call)
 
 
-@pytest.mark.parametrize("name", split_cases(PREFILL, GPU_PREFILL, "heads_of_512"))
+@pytest.mark.parametrize("name", leaving_to_gpu(PREFILL, "heads_of_512", *GPU_PREFILL))
 def test_prefill_matches_oracle(backend, name):
     problem, call = (PREFILL | GPU_PREFILL)[name]
     make_prefill(**problem).check(backend, most_tokens=20, variant=jax.jit, **call)

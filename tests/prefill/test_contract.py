@@ -5,10 +5,10 @@ import pytest
 
 from tests.prefill.cases import BEYOND_MOSAIC, CASES, GPU_BEYOND_MOSAIC, GPU_CASES
 from tests.prefill.problems import make_prefill
-from tests.support.machine import beyond_mosaic
+from tests.support.machine import beyond_mosaic, leaving_to_gpu
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", leaving_to_gpu(CASES, "dense", "fp8_per_head"))
 def test_matches_oracle(backend, name):
     problem, call = CASES[name]
     make_prefill(**problem).check(backend, variant=jax.jit, **call)

@@ -35,6 +35,11 @@ def on_gpu(*values):
     return [pytest.param(value, marks=pytest.mark.gpu) for value in values]
 
 
+def leaving_to_gpu(cases, *slow):
+    """Lists the cases, and marks the given ones. With no GPU, those are only lowered."""
+    return [*(name for name in cases if name not in slow), *on_gpu(*slow)]
+
+
 # For cases that the interpreters cannot run, or only slowly.
 compiled_backends = pytest.mark.parametrize("backend", ["xla", *on_gpu(*KERNELS)])
 
