@@ -24,6 +24,11 @@ def rms_norm(x: jax.Array, gain: jax.Array, eps: float) -> jax.Array:
     return x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + eps) * gain
 
 
+def rotary_frequencies(theta: float, size: int) -> np.ndarray:
+    """Returns the angle per token of each pair among `size` channels, in float64."""
+    return theta ** (-np.arange(0, size, 2) / size)
+
+
 def rotate(x: jax.Array, angles: jax.Array) -> jax.Array:
     """The rotary embedding. It turns channel i of the first half with channel i of the second."""
     cos, sin, (a, b) = jnp.cos(angles), jnp.sin(angles), jnp.split(x, 2, axis=-1)

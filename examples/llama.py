@@ -232,7 +232,7 @@ def _logits(config: Config, weights: Weights, x: jax.Array) -> jax.Array:
 
 
 def _frequencies(config: Config) -> np.ndarray:
-    frequencies = config.rope_theta ** -np.linspace(0, 1, config.head_dim // 2, endpoint=False)
+    frequencies = layers.rotary_frequencies(config.rope_theta, config.head_dim)
     if config.llama3_rope:  # It slows the channels that turn only a few times in the context.
         factor, low, high, context = config.llama3_rope
         frequencies *= np.interp(frequencies * context / (2 * np.pi), [low, high], [1 / factor, 1])

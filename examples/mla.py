@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from examples.layers import Shapes, Weights, linear, rms_norm, rotate
+from examples.layers import Shapes, Weights, linear, rms_norm, rotary_frequencies, rotate
 
 _NORM_EPS = 1e-6  # That of the two norms inside the layer, whatever the model's others have.
 
@@ -37,7 +37,7 @@ class Yarn:
         fast = max(math.floor(pair_that_turns(self.beta_fast)), 0)
         slow = math.ceil(pair_that_turns(self.beta_slow))
         stretch = np.interp(pairs, [fast, slow], [1, 1 / self.factor])
-        return (stretch * self.rope_theta ** (-2 * pairs / size)).astype(np.float32)
+        return (stretch * rotary_frequencies(self.rope_theta, size)).astype(np.float32)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -24,7 +24,7 @@ if not __package__:  # Run as a file.
 import pallas_attn as pa
 from examples import hybrid_stack
 from examples.hybrid_stack import ATTENTION, KDA, PAGE_SIZE, Batch, Memory, Model, Step, forward
-from examples.layers import Shapes, Weights, linear, rms_norm, rotate
+from examples.layers import Shapes, Weights, linear, rms_norm, rotary_frequencies, rotate
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,7 +93,7 @@ class Config(Model):
     def _rotated(self, x: jax.Array, positions: jax.Array) -> jax.Array:
         """Only the first channels turn."""
         size = int(self.head_dim * self.partial_rotary_factor)
-        frequencies = (self.rope_theta ** (-np.arange(0, size, 2) / size)).astype(np.float32)
+        frequencies = rotary_frequencies(self.rope_theta, size).astype(np.float32)
         turned = rotate(x[..., :size], positions[:, None, None] * frequencies)
         return jnp.concatenate([turned, x[..., size:]], axis=2)
 

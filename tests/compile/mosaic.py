@@ -9,7 +9,6 @@ pytest module because it sets up JAX's environment before importing it.
 
 import argparse
 import collections
-import dataclasses
 import functools
 import os
 import pathlib
@@ -123,9 +122,9 @@ def scratch_faults():
 
 def notices_a_spill():
     """Leaves a consumer too few registers for its accumulators."""
-    starve = functools.partial(dataclasses.replace, registers=Registers(consumer=160, producer=40))
+    starved = call_shapes.variant("mosaic", registers=Registers(consumer=160, producer=40))
     call = call_shapes.prefill(256, (2, 2), 256)
-    _, faults = check(*call, backend=backends.Variant("mosaic", starve))
+    _, faults = check(*call, backend=starved)
     return any("spill" in fault for fault in faults)
 
 

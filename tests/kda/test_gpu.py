@@ -120,16 +120,10 @@ def test_prefill_of_8192_tokens_tracks_float64():
 def test_pool_64_times_larger_takes_the_same_time(kernel, size):
     """The requests and their slots are the same."""
     step, state, arrays = crowd(size, heads=(8, 16)).call(kernel)
-    step, arrays = jax.jit(step, donate_argnums=0), jax.device_put(arrays)
+    arrays = jax.device_put(arrays)
 
     def microseconds(times):
-        pools = [jnp.tile(state, (times, 1, 1, 1))]
-
-        def run():
-            out, pools[0] = step(pools[0], arrays)
-            return out
-
-        return gpu_clock.microseconds(run)
+        return gpu_clock.microseconds_in_place(step, jnp.tile(state, (times, 1, 1, 1)), arrays)
 
     small, large = microseconds(1), microseconds(64)
     print(f"{size} requests took {small} us, and {large} us in a pool 64 times larger")
@@ -163,13 +157,7 @@ def test_requests_of_one_token_cost_what_decode_does():
 
     def microseconds(contender):
         state, batch = contender.prepare(inputs)
-        pools, step = [jnp.copy(state)], jax.jit(contender.run, donate_argnums=0)
-
-        def run():
-            out, pools[0] = step(pools[0], batch)
-            return out
-
-        return gpu_clock.microseconds(run)
+        return gpu_clock.microseconds_in_place(contender.run, jnp.copy(state), batch)
 
     together, apart = map(microseconds, case.contenders().values())
     print(f"{case.work} took {together} us in one call, and {apart} in two")

@@ -1,13 +1,12 @@
 """The ways in which chunked prefill goes silently wrong, each with its right value."""
 
-import dataclasses
 import functools
 
 import numpy as np
 import pytest
 
-from pallas_attn.core.backends import Variant
 from tests.kda.problems import blank, make_prompts
+from tests.support.call_shapes import variant
 from tests.support.machine import ON_GPU, on_gpu
 from tests.support.problems import BF16, FP16, FP32, as_float, assert_same_bits
 
@@ -18,10 +17,6 @@ def prompts(request, backend):
     dtype = FP32 if backend == "xla" else BF16
     keywords = {"heads": (1, 1), "fresh": [0, 0, 0], "per_head": request.param, "dtype": dtype}
     return functools.partial(make_prompts, [33, 1, 65], **keywords)
-
-
-def variant(backend, **changes):
-    return Variant(backend, functools.partial(dataclasses.replace, **changes))
 
 
 @pytest.mark.parametrize("a", [5, 3e38, *on_gpu(-20, 0, 1e4)])

@@ -1,13 +1,11 @@
 """A kernel's config checks itself, and any variant of it can be passed in."""
 
-import dataclasses
 import functools
 
 import jax
 import pytest
 
 from pallas_attn.core import backends
-from pallas_attn.core.backends import Variant
 from pallas_attn.ops.prefill import mosaic_config as prefill_rule
 from pallas_attn.parts.mosaic.config import Registers
 from tests.compile import cases
@@ -28,7 +26,7 @@ CALLS = {
 
 def traced(family, **changes):
     function, args = CALLS[family]
-    variant = Variant("mosaic", functools.partial(dataclasses.replace, **changes))
+    variant = call_shapes.variant("mosaic", **changes)
     with backends.tracing_for(H100):
         return str(jax.make_jaxpr(functools.partial(function, backend=variant))(*args))
 

@@ -1,5 +1,6 @@
 """Calls on shapes alone, for the compile checks. Each is a function and its arguments."""
 
+import dataclasses
 import functools
 
 import jax
@@ -118,6 +119,11 @@ def conv(size, leading, channels, *, width=4, dtype=BF16, drafts=False):
 
 def extras(num_q_heads):
     return {"window": 4096, "soft_cap": 50.0, "sinks": jnp.zeros(num_q_heads), "return_lse": True}
+
+
+def variant(backend, **changes):
+    """Returns a `backend=` that changes those fields of the config that the rule chooses."""
+    return Variant(backend, functools.partial(dataclasses.replace, **changes))
 
 
 def config_of(backend, function, args):

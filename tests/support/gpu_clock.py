@@ -22,6 +22,18 @@ def microseconds(run, repeats=30):
     return median
 
 
+def microseconds_in_place(step, pool, arrays):
+    """The same for `step(pool, arrays)`, which is donated the pool that it last returned."""
+    step = jax.jit(step, donate_argnums=0)
+
+    def run():
+        nonlocal pool
+        out, pool = step(pool, arrays)
+        return out
+
+    return microseconds(run)
+
+
 def only_launch(step, state, arrays):
     """Returns the name of the one kernel that a step on a donated pool runs, with no scratch."""
     state, arrays = jax.device_put((state, arrays))

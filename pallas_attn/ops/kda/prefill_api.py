@@ -83,7 +83,7 @@ def kda_packed_prefill(
     )
     options, operands = arguments.check_call(pool, projections, a, b, slots, keywords)
     reasons = backends.ask(_RULES, options, operands)
-    warn = not keeps_float32(operands)  # They ask for XLA, so that is no fall-back.
+    warn = not keeps_float32(operands)  # Such inputs ask for XLA, so that is no fall-back.
     chosen = backends.choose("kda_packed_prefill", backend, options.target, reasons, warn=warn)
     return _prefill(chosen, backend, options, operands, pool.state, offsets)
 
