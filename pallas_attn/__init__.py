@@ -5,11 +5,11 @@ The names listed here and in `compat` are the whole public API. Every other subm
 
 from pallas_attn import compat
 from pallas_attn.cache import LatentCache, PagedKVCache
-from pallas_attn.cache.append import append_kv, append_latent
 from pallas_attn.cache.slots import token_positions, token_slots
 from pallas_attn.context_parallel import context_parallel_decode, context_parallel_slots
 from pallas_attn.core.backends import FallbackWarning
 from pallas_attn.debug import check_offsets, check_page_table, check_slots, check_state_indices
+from pallas_attn.ops.append.api import append_kv, append_latent
 from pallas_attn.ops.conv.api import causal_conv
 from pallas_attn.ops.decode.api import paged_decode
 from pallas_attn.ops.decode.plan import DecodePlan, plan_decode

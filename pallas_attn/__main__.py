@@ -47,7 +47,7 @@ def _measure(check: Check, backend: str, repeats: int) -> tuple[float, float]:
         result = jax.block_until_ready(run(*args))
         seconds.append(time.perf_counter() - start)
     errors = jax.tree.leaves(jax.tree.map(_error, check.read(result), check.want))
-    return np.max(errors), statistics.median(seconds)
+    return float(np.max(errors)), statistics.median(seconds)
 
 
 def _report(check: Check, backend: str, label: str, repeats: int) -> bool:

@@ -167,7 +167,9 @@ def context_parallel_decode(
     [14.5, 15.5]
     """
     spec = describe(cache)
-    q, rows, table = check_queries(spec, q, page_table)
+    q, table = check_queries(spec, q, page_table)
+    rows = q.shape[:-1]
+    q = q if q.ndim == 4 else q[:, None]
     checks.count("The number of tokens per request in q", q.shape[1])
     lens = checks.integers("kv_lens", kv_lens, (len(q),), why="one for each request in q")
     sinks = call.check_sinks(sinks, q)

@@ -1,5 +1,6 @@
 """Float64 NumPy oracles: the definition of every operation. They share no code with the library."""
 
+from reference.append import append
 from reference.attention import attend_request, attention, merge_states, paged_decode, sparse_decode
 from reference.cache import Pool, from_layout, latent_values, to_latent, to_layout
 from reference.conv import causal_conv
@@ -10,6 +11,7 @@ __all__ = [
     "Gate",
     "Pool",
     "Requests",
+    "append",
     "attend_request",
     "attention",
     "causal_conv",

@@ -69,6 +69,11 @@ def _attention(
     return pa.sparse_decode(queries[:, 0], cache, table, table, scale=1.0)  # type: ignore[call-overload]
 
 
+def _append(size: int) -> Any:
+    new = jnp.zeros((1, 1, size))
+    return pa.append_kv(pa.PagedKVCache.zeros(1, 1, 1, size, new.dtype), new, new, _ONE_SLOT)
+
+
 def _merge(size: int) -> Any:
     return pa.merge_states(jnp.zeros((2, size)), jnp.zeros(2))
 
@@ -128,7 +133,13 @@ def _calls() -> dict[str, list[Callable[[], Any]]]:
         'Every layout but `"vectorized"`': each(
             layout=["NHD", "HND", "heads_first", "interleaved"]
         ),
-        'The `"vectorized"` layout': each(layout=["vectorized"]),
+        'The `"vectorized"` layout, up to a head size of 256': each(
+            "decode prefill", layout="vectorized", size=[64, 256]
+        ),
+        "That layout with heads of 512, or in `sparse_decode`": each(
+            layout="vectorized", size=[512]
+        )
+        + each("sparse", layout=["vectorized"]),
         "Pages of a multiple of 16": each(page=[16, 48, 784]),
         "Other pages, in `paged_decode` and `paged_prefill`": each(
             "decode prefill", page=[1, 8, 100]
@@ -136,6 +147,10 @@ def _calls() -> dict[str, list[Callable[[], Any]]]:
         "Other pages, in `sparse_decode`": each("sparse", page=[1, 8, 100]),
         "`paged_decode` of up to 8 tokens per request": each("decode", tokens=[1, 8]),
         "`paged_decode` of more": each("decode", tokens=[9, 100]),
+        "Appending heads of a multiple of 8 up to 128, or of 64 up to 1024": sizes(
+            _append, *range(8, 129, 8), *range(64, 1025, 64)
+        ),
+        "Appending heads that are no multiple of 8": sizes(_append, 1, 20, 1001),
         "`merge_states` with D of 64, 128, 256 or 512": sizes(_merge, 64, 128, 256, 512),
         "`merge_states` with any other D": sizes(_merge, 1, 80, 4096),
         "KDA decode with K and V of 64, 128 or 256": sizes(_kda, 64, 128, 256),

@@ -1,6 +1,7 @@
 """An attention call as the back ends receive it, and the checks that every such call shares."""
 
 import dataclasses
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple, TypedDict
 
 import jax
@@ -12,7 +13,7 @@ from pallas_attn.attention import softmax
 from pallas_attn.attention.softmax import State
 from pallas_attn.cache.layouts import CacheSpec
 from pallas_attn.cache.pools import Cache, Pools, check_layer, pools_of
-from pallas_attn.core import backends, checks
+from pallas_attn.core import backends, boundary, checks
 from pallas_attn.core.backends import Backend, Target
 
 # The kernels hold whole logits in float32. Past this scale, a score of 256 would overflow.
@@ -115,6 +116,29 @@ def check_call(
     )
     layers = check_layer(spec, layer)
     return options, Operands(q, pools_of(cache), page_table, layers, traced_scale, sinks)
+
+
+def shaped(q: jax.Array, *shape: int) -> Any:
+    """Stands for q in the shape that the back ends take, until `run` reshapes it."""
+    return jax.ShapeDtypeStruct(shape, q.dtype)
+
+
+def run(
+    function: Callable[..., Any], static: Hashable, q: jax.Array, operands: Operands, *others: Any
+) -> tuple[jax.Array, Any]:
+    """Returns a back end's output and any log-sum-exp, with the leading shape of the caller's q.
+
+    Reshaping behind the boundary keeps an eager call to one program.
+    """
+    program = function, static, operands.q.shape
+    return boundary.call(_reshaping, program, operands._replace(q=q), *others)
+
+
+def _reshaping(program: Any, operands: Operands, *others: Any) -> tuple[jax.Array, Any]:
+    function, static, shape = program
+    rows = operands.q.shape[:-1]
+    out, lse = function(static, operands._replace(q=operands.q.reshape(shape)), *others)
+    return out.reshape(*rows, -1), None if lse is None else lse.reshape(rows)
 
 
 def _check_cap(soft_cap: float | None) -> float | None:

@@ -1,4 +1,4 @@
-"""The paged caches: their layouts, where tokens go, and writing them."""
+"""The paged caches: their layouts, and where tokens go."""
 
 from pallas_attn.cache.latent import LatentCache
 from pallas_attn.cache.paged import PagedKVCache

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_attn.core import checks
+from pallas_attn.core.integers import divide
 
 Layout = Literal["NHD", "HND", "heads_first", "interleaved", "vectorized"]
 LAYOUTS: tuple[str, ...] = get_args(Layout)
@@ -80,6 +81,11 @@ class CacheSpec:
         return self.layout == "latent"
 
     @property
+    def sides(self) -> tuple[Side, ...]:
+        """What a token stores. A latent's value is part of its key."""
+        return ("k",) if self.is_latent else ("k", "v")
+
+    @property
     def vector(self) -> int:
         """The x of the vectorized layout."""
         return 16 // self.dtype.itemsize
@@ -138,11 +144,13 @@ class CacheSpec:
         return tuple((*self.layer_shape, *s) for s in ((), (self.num_kv_heads,), per_token))
 
     def row_index(self, side: Side, page: Any, token: Any, head: Any) -> tuple[Any, ...]:
-        """Indexes whole rows of channels in one layer. Any layout but "vectorized" has them."""
+        """Indexes whole rows in one layer, with `slice(None)` for each axis of channels."""
         if self.layout == "interleaved":
             head = 2 * head + (side == "v")
         at = {"page": page, "token": token, "head": head}
-        return tuple(at[axis] for axis in self.axes(side)[:-1])
+        if "token/x" in self.axes(side):
+            at["token/x"], at["token%x"] = divide(token, self.vector)
+        return tuple(at.get(axis, slice(None)) for axis in self.axes(side))
 
     def token_index(self, side: Side, page: jax.Array, token: jax.Array) -> tuple[jax.Array, ...]:
         """Indexes N tokens of one layer, which come out as [N, Hkv, D].
@@ -154,7 +162,7 @@ class CacheSpec:
         page = page[:, None]
         token = token[:, None]
         if self.layout != "vectorized":
-            return self.row_index(side, page, token, head)
+            return self.row_index(side, page, token, head)[:-1]
         channel = jnp.arange(self.channels(side))[None, None, :]
         at = {"page": page[..., None], "token": token[..., None], "head": head[..., None]}
         at["channel"] = channel

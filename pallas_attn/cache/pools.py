@@ -11,6 +11,8 @@ from pallas_attn.core import checks
 
 Cache = PagedKVCache | LatentCache
 
+_described: dict[Any, CacheSpec] = {}  # Checking again would take an eager call 50 us.
+
 
 class Pools(NamedTuple):
     """A cache's arrays. Inside a kernel they are references to global memory."""
@@ -23,6 +25,14 @@ class Pools(NamedTuple):
 
 def describe(cache: Cache) -> CacheSpec:
     """Checks that a cache's arrays agree, and returns what is static about it."""
+    arrays, tree = jax.tree.flatten(cache)
+    form = tree, *((getattr(x, "shape", None), getattr(x, "dtype", None)) for x in arrays)
+    if form not in _described:
+        _described[form] = _check(cache)
+    return _described[form]
+
+
+def _check(cache: Cache) -> CacheSpec:
     if isinstance(cache, PagedKVCache):
         return describe_paged(cache)
     if isinstance(cache, LatentCache):

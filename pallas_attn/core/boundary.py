@@ -19,6 +19,7 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 Result = TypeVar("Result")
+Program = tuple[Callable[..., Any], Hashable]  # A function, and its first argument.
 
 _primitive = core.Primitive("pallas_attn")
 _primitive.multiple_results = True
@@ -36,18 +37,22 @@ def _default_numerics() -> Iterator[None]:
 
 # The jit traces and lowers an operation once, however many layers call it.
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _call(function: Callable[..., Any], options: Hashable, train_with: str, *operands: Any) -> Any:
+def _call(program: Program, portable: Program | None, train_with: str, *operands: Any) -> Any:
     leaves, tree = jax.tree.flatten(operands)
     _warn_of_gathering(leaves)
 
-    @jax.jit
-    def pallas_attn(*leaves: jax.Array) -> Any:
-        return function(options, *jax.tree.unflatten(tree, leaves))
+    def trace(function: Callable[..., Any], options: Hashable) -> tuple[Any, Any]:
+        @jax.jit
+        def pallas_attn(*leaves: jax.Array) -> Any:
+            return function(options, *jax.tree.unflatten(tree, leaves))
 
-    with _default_numerics():
-        plain = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves]
-        jaxpr, result = jax.make_jaxpr(pallas_attn, return_shape=True)(*plain)
-    outputs = _primitive.bind(*leaves, jaxpr=jaxpr, train_with=train_with)
+        with _default_numerics():
+            plain = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves]
+            return jax.make_jaxpr(pallas_attn, return_shape=True)(*plain)
+
+    jaxpr, result = trace(*program)
+    otherwise = trace(*portable)[0] if portable else None
+    outputs = _primitive.bind(*leaves, jaxpr=jaxpr, portable=otherwise, train_with=train_with)
     if varying := frozenset().union(*(jax.typeof(x).mat.varying for x in leaves)):
         outputs = [lax.pcast(x, tuple(sorted(varying)), to="varying") for x in outputs]
     return jax.tree.unflatten(jax.tree.structure(result), outputs)
@@ -58,12 +63,14 @@ def call(
     options: Hashable,
     *operands: Any,
     train_with: str = "jax.nn.dot_product_attention",
+    portable: Program | None = None,
 ) -> Result:
     """Returns `function(options, *operands)`. `options` is static; `operands` are pytrees.
 
-    `train_with` is what the error of `jax.grad` offers in the function's place.
+    `train_with` is what the error of `jax.grad` offers in the function's place. A `portable`
+    program replaces a kernel if the call is for the host, for export, or for XLA to partition.
     """
-    return _call(function, options, train_with, *operands)
+    return _call((function, options), portable, train_with, *operands)
 
 
 def _warn_of_gathering(operands: Sequence[jax.Array]) -> None:
@@ -83,7 +90,19 @@ def _abstract_eval(*_: Any, jaxpr: Any, **__: Any) -> tuple[Any, Any]:
     return jaxpr.out_avals, jaxpr.effects
 
 
-def _lower(context: Any, *operands: Any, jaxpr: Any, **_: Any) -> Any:
+def _suits_a_kernel(module: Any) -> bool:
+    """Says whether a program is to run here, on GPUs that each have their own operands."""
+    if module.lowering_parameters.for_export or not set(module.platforms) <= {"cuda", "rocm"}:
+        return False
+    axes = module.axis_context
+    if isinstance(axes, mlir.ShardingContext):
+        return axes.num_devices == 1
+    return all(size == 1 or name in axes.manual_axes for name, size in axes.mesh.shape.items())
+
+
+def _lower(context: Any, *operands: Any, jaxpr: Any, portable: Any, **_: Any) -> Any:
+    if portable is not None and not _suits_a_kernel(context.module_context):
+        jaxpr = portable
     plain = context.replace(avals_in=jaxpr.in_avals)
     with _default_numerics():
         outputs = mlir.lower_fun(core.jaxpr_as_fun(jaxpr), multiple_results=True)(plain, *operands)

@@ -1,5 +1,6 @@
 """Checks on shapes, dtypes and options. They run while tracing and read no array's values."""
 
+import functools
 import numbers
 import sys
 from collections.abc import Sequence
@@ -25,17 +26,17 @@ Axes = Sequence[int | str]
 
 def shape(name: str, value: Any, *forms: Axes, why: str = "") -> None:
     """Requires `value` to have one of the given shapes."""
-
-    def fits(form: Axes) -> bool:
-        return len(form) == len(value.shape) and all(
-            isinstance(want, str) or want == got
-            for want, got in zip(form, value.shape, strict=True)
-        )
-
-    if not any(map(fits, forms)):
+    if not any(_fits(tuple(value.shape), tuple(form)) for form in forms):
         wanted = " or ".join(f"[{', '.join(map(str, form))}]" for form in forms)
         reason = f" ({why})" if why else ""
         raise ValueError(f"{name} must have shape {wanted}{reason}, got {list(value.shape)}.")
+
+
+@functools.lru_cache(maxsize=1024)
+def _fits(sizes: tuple[int, ...], form: tuple[int | str, ...]) -> bool:
+    return len(form) == len(sizes) and all(
+        isinstance(want, str) or want == got for want, got in zip(form, sizes, strict=True)
+    )
 
 
 def is_array(name: str, value: Any) -> None:
@@ -89,7 +90,7 @@ def _array(name: str, value: Any) -> jax.Array | np.ndarray:
 
 def floats(name: str, value: Any, allowed: Sequence[np.dtype] = FLOATS) -> jax.Array:
     """Returns `value` as an array, which must have one of the `allowed` dtypes."""
-    array = jnp.asarray(_array(name, value))
+    array = value if isinstance(value, jax.Array) else jnp.asarray(_array(name, value))
     dtype(name, array.dtype, allowed)
     return array
 
@@ -117,6 +118,8 @@ def integers(name: str, value: Any, *forms: Axes, why: str = "") -> jax.Array:
         )
     if forms:
         shape(name, array, *forms, why=why)
+    if isinstance(array, jax.Array) and array.dtype == np.int32 and not array.weak_type:
+        return array  # Even a conversion that changes nothing takes an eager call 50 us.
     limits = jnp.iinfo(array.dtype)
     if limits.max > INT32_MAX:
         array = array.clip(max(limits.min, -INT32_MAX), INT32_MAX)

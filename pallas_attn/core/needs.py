@@ -18,6 +18,7 @@ NAMES: dict[Part, dict[str, str]] = {
         "jax.experimental.pallas": "ds loop run_scoped run_state when",
         "jax.experimental.pallas.mosaic_gpu": """
             ACC.init async_prefetch wgmma_wait Barrier:num_arrivals:num_barriers
+            griddepcontrol_launch_dependents griddepcontrol_wait
             CompilerParams:approx_math:lowering_semantics
             CompilerParams:reduction_scratch_bytes:unsafe_no_auto_barriers
             Layout.TILED Layout.WGMMA
@@ -45,7 +46,7 @@ NAMES: dict[Part, dict[str, str]] = {
         """,
         "jaxlib.mlir.dialects.llvm": """
             AtomicBinOp.add AtomicOrdering.monotonic addrspacecast atomicrmw:syncscope extractvalue
-            inline_asm:has_side_effects load:alignment ptrtoint store
+            inline_asm:has_side_effects inttoptr load:alignment ptrtoint store
         """,
         "jaxlib.mlir.dialects.memref": "store",
         "jaxlib.mlir.dialects.nvvm": "vote_sync",

@@ -62,8 +62,8 @@ def checks() -> Iterator[Check]:
         cache = pa.PagedKVCache.zeros(*shape, dtype, per_token_scales=name == "FP8")
         new = (cache, k, v, slots)
         stored = np.array([k, v])
-        yield Check(f"append_kv, {name}", pa.append_kv, new, stored, limit, read=tokens, donated=0)
-        cache = pa.append_kv(*new)
+        yield _append(f"append_kv, {name}", pa.append_kv, new, stored, limit, tokens)
+        cache = pa.append_kv(*new, backend="xla")
 
         want = _attend_each(q, [tokens(cache)[:, requests == b] for b in range(len(lens))])
         args = (q, cache, table, lens)
@@ -78,6 +78,13 @@ def checks() -> Iterator[Check]:
         want = _attend_chunks(chunks, tokens(cache), _LENS)
         batch = (chunks, cache, table, lens, cu_q_lens)
         yield _attention(f"paged_prefill, {name}", pa.paged_prefill, batch, want)
+
+    empty = pa.PagedKVCache.zeros(*shape, jnp.bfloat16, layout="vectorized")
+    args = (q, pa.append_kv(empty, k, v, slots, backend="xla"), table, lens)
+    want = _attend_each(
+        q, [np.array([k, v], np.float64)[:, requests == b] for b in range(len(lens))]
+    )
+    yield _attention("paged_decode, vectorized", pa.paged_decode, args, want)
 
     yield from _latent_checks(table, slots)
 
@@ -104,8 +111,8 @@ def _latent_checks(table: np.ndarray, slots: np.ndarray) -> Iterator[Check]:
         return np.asarray(cache.rows).reshape(-1, _WIDTH)[slots]
 
     new = (cache, rows, slots)
-    yield Check("append_latent", pa.append_latent, new, rows, limit=0, read=stored, donated=0)
-    batch = (pa.append_latent(*new), table, np.array(_LENS))
+    yield _append("append_latent", pa.append_latent, new, rows, 0, stored)
+    batch = (pa.append_latent(*new, backend="xla"), table, np.array(_LENS))
     tokens = np.array([rows, rows])[:, :, None]
 
     def check(name: str, function: Any, args: tuple[Any, ...], want: _Results) -> Check:
@@ -122,6 +129,10 @@ def _latent_checks(table: np.ndarray, slots: np.ndarray) -> Iterator[Check]:
     q = rng.normal(size=(cu_q_lens[-1], 2, _WIDTH)).astype(jnp.bfloat16)
     want = _attend_chunks(q, tokens, _LENS, _LATENT_SCALE)
     yield check("paged_prefill, latent", pa.paged_prefill, (q, *batch, cu_q_lens), want)
+
+
+def _append(name: str, run: Any, args: Any, want: np.ndarray, limit: float, read: Any) -> Check:
+    return Check(name, run, args, want, limit, has_kernel=True, read=read, donated=0)
 
 
 def _attention(name: str, function: Any, args: tuple[Any, ...], want: _Results) -> Check:

@@ -13,6 +13,7 @@ import jax
 from pallas_attn.core import backends
 from pallas_attn.parts.mosaic.config import HEAD_DIMS, HEAD_SIZES, LATENT_SIZES
 from tests.support.call_shapes import (
+    append,
     config_of,
     conv,
     decode,
@@ -50,6 +51,9 @@ def _prefill_grid():
     for head_dim, cache, soft_cap, tokens in choices:
         options = extras(28) | {"soft_cap": soft_cap, "tokens": tokens}
         yield head_dim, paged_prefill((28, 2), head_dim, 16, BF16, cache, **options)
+    for head_dim, window in ((64, 128), (64, 160), (128, 512)):
+        options = extras(28) | {"soft_cap": None, "window": window}
+        yield head_dim, paged_prefill((28, 2), head_dim, 16, BF16, BF16, **options)
 
 
 def _latent_decode_grid():
@@ -160,6 +164,9 @@ SINGLE_LAUNCHES = {
     "KDA": kda(32, 1, (128, 128), "vk", FP32),
     "KDA, kv": kda(32, 1, (128, 128), "kv", FP32, lower_bound=-5.0),
     "Gated DeltaNet, drafts, K 64": kda(32, 4, (64, 256), "vk", BF16, per_head=True),
+    "append": append(8192, 128, BF16),
+    "append, FP8, vectorized": append(8192, 256, FP8, "vectorized"),
+    "append, latent, FP8": append(64, 576, FP8, "latent"),
     "conv, decode": conv(32, (32,), 12288),
     "conv, drafts": conv(32, (32, 4), 8192, drafts=True),
     "conv, packed, float32": conv(8, (8192,), 12288, dtype=FP32),
@@ -180,6 +187,12 @@ _OTHER_PATHS = {
     "sparse, 512": sparse(4, (64, 1), 512, 1, BF16, BF16, **extras(64)),
     "decode, tabled": decode(300, 1, (32, 8), 128, 16, BF16, BF16),
     "latent decode, 256 requests": decode(256, 2, (128, 1), (576, 512), 64, FP16, FP16, **_LATENT),
+    "decode, vectorized": decode(48, 4, (16, 1), 256, 16, BF16, BF16, "vectorized"),
+    "decode, vectorized, FP8": decode(48, 1, (8, 2), 64, 256, BF16, FP8, "vectorized"),
+    **{
+        f"prefill, vectorized, D {size}": paged_prefill((8, 2), size, 64, BF16, BF16, "vectorized")
+        for size in HEAD_DIMS
+    },
     "merge": merge(3, 8192, 32, 128),
     "merge, 512": merge(3, 8192, 32, 512),
     "KDA, stacked": _stacked(*kda(1, 1, (128, 128), "vk", FP32)),
@@ -215,4 +228,5 @@ TRITON = {
     "KDA prefill": kda_prefill(4, 8192, *_KIMI),
     "Gated DeltaNet prefill": kda_prefill(4, 8192, (30, 30), (96, 192), per_head=True),
     "conv": conv(8, (8192,), 12288),
+    "append, FP8": append(64, 96, FP8),
 }

@@ -6,6 +6,8 @@ import jax
 import pytest
 
 import pallas_attn as pa
+from tests.append import cases as append_cases
+from tests.append.problems import make_append
 from tests.conv import cases as conv_cases
 from tests.conv.problems import make_conv
 from tests.decode import sparse_cases
@@ -64,6 +66,13 @@ def test_kda_prefill_lowers(name):
 @pytest.mark.parametrize("name", conv_cases.CASES)
 def test_conv_lowers(name):
     assert "@mosaic_gpu" in lower_for_hopper(*make_conv(**conv_cases.CASES[name]).call(None))
+
+
+@pytest.mark.parametrize("name", append_cases.CASES)
+def test_append_lowers(name):
+    problem = make_append(**append_cases.CASES[name])
+    text = lower_for_hopper(problem.step, problem.cache, problem.tokens, problem.slots)
+    assert text.count("@mosaic_gpu") == 1
 
 
 @pytest.mark.parametrize("shape", [(40, 7, 64), (2, 4100, 128), (3, 8192, 32, 256)])

@@ -51,6 +51,10 @@ CASES = {
         call={"soft_cap": 8.0, "num_splits": 2, "sinks": sinks(4)},
     ),
     "fp8_mixed_scales": case([150], scales=("head", "token"), heads=(2, 2), page_size=32),
+    "vectorized": case([100, 7], layout="vectorized", heads=(4, 2), window=42),
+    "vectorized_transposed_fp8": case(
+        [300], layout="vectorized", transposed_v=True, scales="token", heads=(20, 1), page_size=48
+    ),
 }
 
 # The Mosaic kernel refuses these, with a reason that holds the given words.
@@ -64,11 +68,7 @@ BEYOND_MOSAIC = {
     "pages_of_8_head_dim_512": (case([90], page_size=8, head_dim=512, dtype=FP16), "not 8"),
     "another_dtype": (case([70], q_dtype=FP16), "in q's dtype"),
     "nine_tokens": (case([40, 5], q_len=9), "at most 8 query tokens"),
-    "vectorized": (case([100, 7], layout="vectorized", heads=(4, 2), window=42), "vectorized"),
-    "vectorized_transposed_fp8": (
-        case([100, 7], layout="vectorized", transposed_v=True, scales="token", heads=(4, 2)),
-        "vectorized",
-    ),
+    "vectorized_512": (case([40], layout="vectorized", head_dim=512), "up to a head size of 256"),
 }
 
 
@@ -114,6 +114,18 @@ def _drawn_beyond_mosaic():
         yield f"odd_{i}", case(lens, **kind, **shape, seed=i, call=({}, {}, {"plan": {}})[i % 3])
 
 
+def _vectorized_kinds():
+    """Both forms of V at each head size and dtype. Page sizes take turns, to meet each swizzle."""
+    page_sizes = itertools.cycle((16, 32, 48, 64, 128, 256, 784))
+    sizes = (64, 64), (128, 128), (192, 128), (256, 256)
+    for transposed_v, scales, (head_dim, value_dim) in itertools.product(
+        (False, True), (None, "token"), sizes
+    ):
+        kind = {"layout": "vectorized", "transposed_v": transposed_v, "scales": scales}
+        yield kind | {"head_dim": head_dim, "value_dim": value_dim, "page_size": next(page_sizes)}
+
+
+VECTORIZED_KINDS = list(_vectorized_kinds())
 ODD_KINDS = [
     {"dtype": FP32, "head_dim": 256, "page_size": 64},
     {"dtype": FP32, "head_dim": 96, "layout": "vectorized", "transposed_v": True, "page_size": 4},
@@ -128,6 +140,10 @@ ODD_KINDS = [
     {"head_dim": 64, "layout": "vectorized", "page_size": 12, "dtype": FP16},
 ]
 GPU_CASES = dict(_drawn_cases()) | {"tabled_plan": case([4000, *range(300)], call={"plan": {}})}
+GPU_CASES |= {
+    f"vectorized_{i}": case([0, 5001, 70, 900], heads=(2 * (4, 16, 40)[i % 3], 2), seed=i, **kind)
+    for i, kind in enumerate(VECTORIZED_KINDS)
+}
 GPU_BEYOND_MOSAIC = dict(_drawn_beyond_mosaic()) | {
     # Hopper reorders the channels of these, padding included.
     f"tall_fp8_{k}_{v}": case(

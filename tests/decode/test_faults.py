@@ -10,7 +10,7 @@ import pytest
 import pallas_attn as pa
 from pallas_attn.core.backends import Variant
 from reference import Pool
-from tests.support.machine import BACKENDS, KERNELS, on_gpu
+from tests.support.machine import BACKENDS, KERNELS, mosaic_on_gpu, on_gpu
 from tests.support.problems import (
     BF16,
     FP16,
@@ -52,6 +52,7 @@ def test_dead_memory_changes_no_bit(backend, scales):
         assert_same_bits(problem.decode(backend, num_splits=2), clean)
 
 
+@mosaic_on_gpu
 def test_nan_in_another_request_or_query_row_changes_no_bit(backend):
     problem = make_problem([200, 300, 40], scales="token", page_size=64)
     want = problem.check(backend)
@@ -114,12 +115,14 @@ def test_lengths_around_each_page_tile_and_split(backend):
 
 
 @pytest.mark.parametrize("call", [{}, *on_gpu({"num_splits": 3}, {"split_size": 128})], ids=str)
+@mosaic_on_gpu
 def test_lse_counts_the_keys(backend, call):
     _, lse = make_problem([1, 385], q=0.0, page_size=128).check(backend, **call)
     np.testing.assert_allclose(lse[:, 0, 0], np.log([1, 385]), atol=2e-6)
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])
+@mosaic_on_gpu
 def test_hugely_negative_scores_give_the_true_softmax(backend, dtype):
     problem = make_problem([300], q=128.0, k=hugely_negative_keys, dtype=dtype, page_size=64)
     _, lse = problem.check(backend, num_splits=2)
@@ -153,6 +156,7 @@ def test_bf16_queries_outside_fp16_range_meet_fp8(backend):
         alone.assert_solved(out, lse, scale=float(scale))
 
 
+@mosaic_on_gpu
 def test_value_scales_far_apart(backend):
     """The last token, which only the last query sees, is 1e12 times larger than the others."""
 
@@ -231,6 +235,7 @@ def test_pieces_of_no_tile_one_tile_and_more_than_the_pipeline(backend):
     make_problem(lens, head_dim=128, page_size=64).check(backend, plan={"num_workers": 1})
 
 
+@mosaic_on_gpu
 def test_layer_is_read_in_place(backend):
     problems = [
         make_problem([140, 9], scales=("head", "token"), heads=(2, 2), seed=s) for s in (0, 1)
@@ -248,6 +253,7 @@ def test_layer_is_read_in_place(backend):
 
 
 @pytest.mark.parametrize("cache_dtype", [jnp.float8_e4m3fn, *on_gpu(BF16)])
+@mosaic_on_gpu
 def test_real_activations(backend, cache_dtype):
     """SmolLM2's own q, k and v, one layer to a request, written with append_kv."""
     q, k, v = real_activations()

@@ -39,7 +39,9 @@ def test_pages_past_element_2_to_the_31(dtype, layout, layers):
         assert num_pages < 100 or 2**31 * 1.3 < cache.k.size < 2**32
         table = (num_pages - 1 - pages)[None]
         slots = pa.token_slots(table, [0] * length, np.arange(length), page_size=page_size)
-        cache = pa.append_kv(cache, k, v, slots, layer=layer)
+        for i, name in enumerate(BACKENDS):
+            own = np.s_[i :: len(BACKENDS)]
+            cache = pa.append_kv(cache, k[own], v[own], slots[own], layer=layer, backend=name)
         decode = functools.partial(pa.paged_decode, q, cache, table, [length], layer=layer)
         prefill = functools.partial(
             pa.paged_prefill, q, cache, table, [length], [0, 1], layer=layer

@@ -6,10 +6,12 @@ import jax
 import numpy as np
 import pytest
 
+from pallas_attn.core import backends, boundary
 from pallas_attn.ops.decode import splitting
 from pallas_attn.ops.decode.schedule import SURCHARGE, DecodeBatch, StreamK
 from tests.decode.schedules import CAPACITY, batches, unroll
-from tests.support.problems import INT32_MAX
+from tests.support.machine import on_gpu, runs_mosaic
+from tests.support.problems import INT32_MAX, assert_same_bits
 
 
 def check_schedule(schedule, lens):
@@ -155,3 +157,15 @@ def test_idle_workers_get_shorter_tiles():
     assert splitting.automatic(batch, 132, 512, None).batch.block_kv == 64
     assert splitting.automatic(batch, 132, CAPACITY, 512).batch.block_kv == 64
     assert splitting.automatic(batch, 132, CAPACITY, None).batch.block_kv == 128
+
+
+@runs_mosaic
+@pytest.mark.parametrize("max_splits", [4, *on_gpu(None)])
+@pytest.mark.parametrize("size", [257, *on_gpu(5000, 70000)])
+def test_planning_kernel_writes_the_same_tables(size, max_splits):
+    from pallas_attn.ops.decode.mosaic_plan import tabulate
+
+    schedule = StreamK(DecodeBatch(size, 2, 5000, 64), 16, max_splits)
+    lens = np.random.default_rng(0).integers(-9, 9000, size, np.int32)
+    got = boundary.call(tabulate, (schedule, backends.current_target()), lens)
+    assert_same_bits(got, boundary.call(StreamK.tabulate, schedule, lens))

@@ -9,7 +9,7 @@ from jax import lax
 
 import pallas_attn as pa
 from tests.decode.sparse_problems import make_sparse
-from tests.support.machine import compiled_backends
+from tests.support.machine import compiled_backends, mosaic_on_gpu
 from tests.support.problems import FP16, INT32_MAX, as_float, assert_same_bits, ramp_values
 
 
@@ -50,12 +50,14 @@ def test_selecting_every_token_is_paged_decode():
     problem.assert_solved(*jax.device_get(pa.paged_decode(q, cache, table, [50], return_lse=True)))
 
 
+@mosaic_on_gpu
 def test_split_size_gives_the_same_bits_in_any_batch(backend):
     problem = make_sparse([300, 40], 130, request_ids=[1, 0, 0])
     together = problem.check(backend, split_size=64)
     assert_same_bits(problem.only(2).run(backend, split_size=64), [x[2:] for x in together])
 
 
+@mosaic_on_gpu
 def test_layer_is_read_in_place(backend):
     problems = [
         make_sparse([40], 20, scales=("head", "token"), heads=(2, 2), seed=s) for s in (0, 1)

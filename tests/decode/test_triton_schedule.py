@@ -51,7 +51,7 @@ def list_jobs(kv_lens, jobs, schedule: tl.constexpr):
     "schedule",
     [
         StreamK(DecodeBatch(1, 1, None, 64), 9),
-        StreamK(DecodeBatch(8, 4, 1000, 32), 20),
+        pytest.param(StreamK(DecodeBatch(8, 4, 1000, 32), 20), marks=pytest.mark.gpu),
         StreamK(DecodeBatch(40, 2, None, 64), 12, max_splits=3),
         pytest.param(StreamK(DecodeBatch(1100, 1, None, 64), 264), marks=pytest.mark.gpu),
         SplitKV(DecodeBatch(5, 2, 700, 64), 6, CAPACITY, split_bound=4),

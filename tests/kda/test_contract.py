@@ -5,7 +5,7 @@ import pytest
 
 from tests.kda.cases import DECODE, FLOAT32_PREFILL, GPU_DECODE, GPU_PREFILL, PREFILL
 from tests.kda.problems import make_decode, make_prompts
-from tests.support.machine import beyond_mosaic, on_gpu
+from tests.support.machine import beyond_mosaic, leaving_to_gpu, mosaic_kernel_on_gpu, on_gpu
 from tests.support.problems import FP16, FP32, assert_same_bits
 
 
@@ -31,7 +31,7 @@ def test_drawn_decode_matches_oracle_packed_and_split(kernel, name):
     assert_same_bits(problem.run(kernel, packed=False), problem.check(kernel))
 
 
-@pytest.mark.parametrize("name", [*PREFILL, *on_gpu(*GPU_PREFILL)])
+@pytest.mark.parametrize("name", leaving_to_gpu(PREFILL, "forks_in_float16", *GPU_PREFILL))
 def test_prefill_matches_oracle(backend, name):
     make_prompts(**(PREFILL | GPU_PREFILL)[name]).check(backend, variant=jax.jit)
 
@@ -43,6 +43,7 @@ def test_float32_prefill_matches_oracle_in_float32(name):
 
 
 @pytest.mark.parametrize("per_head", [True, *on_gpu(False)])
+@mosaic_kernel_on_gpu
 def test_split_prefill_has_the_bits_of_packed(kernel, per_head):
     problem = make_prompts([5, 1], heads=(2, 2), per_head=per_head)
     assert_same_bits(problem.run(kernel, packed=False), problem.run(kernel))

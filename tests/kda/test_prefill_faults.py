@@ -7,7 +7,7 @@ import pytest
 
 from tests.kda.problems import blank, make_prompts
 from tests.support.call_shapes import variant
-from tests.support.machine import ON_GPU, on_gpu
+from tests.support.machine import ON_GPU, mosaic_kernel_on_gpu, mosaic_on_gpu, on_gpu
 from tests.support.problems import BF16, FP16, FP32, as_float, assert_same_bits
 
 
@@ -63,6 +63,7 @@ def test_a_chunks_spare_rows_do_not_decay(prompts, backend):
 
 
 @pytest.mark.parametrize("per_head", [True, *on_gpu(False)])
+@mosaic_kernel_on_gpu
 def test_float16_keys_of_any_length(kernel, per_head):
     """Neither a key nor what normalises it may meet the state in float16."""
     problem = make_prompts([40], heads=(1, 1), per_head=per_head, dtype=FP16)
@@ -97,6 +98,7 @@ def test_bad_offsets_give_nan_and_change_no_slot(prompts, backend, offsets):
     assert_same_bits(pool, problem.pool)
 
 
+@mosaic_on_gpu
 def test_pieces_and_then_decode_equal_one_long_prefill(backend):
     dtype = FP32 if backend == "xla" else BF16
     whole = make_prompts([81], heads=(1, 1), dtype=dtype, spare=0)
@@ -107,6 +109,7 @@ def test_pieces_and_then_decode_equal_one_long_prefill(backend):
     whole.assert_solved(np.concatenate([first[0], second[0], out[0]]), pool, backend)
 
 
+@mosaic_kernel_on_gpu
 def test_a_request_of_one_token_has_the_bits_of_decode(kernel):
     problem = make_prompts([1, 1], heads=(1, 1), per_head=True, spare=0)
     # The interpreter's order of sums goes by the tile, and prefill gives decode its largest.

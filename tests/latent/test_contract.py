@@ -17,6 +17,7 @@ from tests.support.machine import beyond_mosaic, leaving_to_gpu, on_gpu
 from tests.support.problems import make_problem
 
 _SLOW = "heads_of_512_fp8", "latent_of_256", "no_rotary_part", "16_heads_fp8", "keys_of_192"
+_SLOW += "96_heads_fp8", "many_pieces"
 
 
 @pytest.mark.parametrize("name", leaving_to_gpu(DECODE, *_SLOW, *GPU_DECODE))
@@ -25,7 +26,9 @@ def test_decode_matches_oracle(backend, name):
     make_problem(**problem).check(backend, variant=jax.jit, **call)
 
 
-@pytest.mark.parametrize("name", leaving_to_gpu(PREFILL, "heads_of_512", *GPU_PREFILL))
+@pytest.mark.parametrize(
+    "name", leaving_to_gpu(PREFILL, "heads_of_512", "keys_of_192", *GPU_PREFILL)
+)
 def test_prefill_matches_oracle(backend, name):
     problem, call = (PREFILL | GPU_PREFILL)[name]
     make_prefill(**problem).check(backend, most_tokens=20, variant=jax.jit, **call)

@@ -8,7 +8,7 @@ import pytest
 import pallas_attn as pa
 from tests.latent.cases import SCALE, latent
 from tests.prefill.problems import make_prefill
-from tests.support.machine import compiled_backends, on_gpu
+from tests.support.machine import compiled_backends, mosaic_on_gpu, on_gpu
 from tests.support.problems import BF16, INT32_MAX, as_float, assert_same_bits, make_problem, ramp
 
 # In Mosaic, the first takes swap-AB and the second a wide CTA.
@@ -32,6 +32,7 @@ def test_dead_memory_changes_no_bit(backend, heads, scales):
 
 @both_consumers
 @both_dtypes
+@mosaic_on_gpu
 def test_missing_page_gives_nan_to_its_request_alone(backend, heads, scales):
     problem = make_problem([100, 70, 100], **shape(heads, scales=scales, spare_columns=0))
     want = problem.check(backend, scale=SCALE, num_splits=2)

@@ -52,7 +52,7 @@ def test_a_variant_reaches_the_kernel_and_no_cache_mixes_them_up(family, changes
     [
         ("decode", {"block_q": 12}, "block_q must be a multiple of 8"),
         ("decode", {"overlap": True}, "overlap needs block_q=64"),
-        ("prefill", {"block_kv": 96}, "block_kv must be 32, 64, 128 or 256"),
+        ("prefill", {"block_kv": 96}, "block_kv must be 32, 64, 128, 160, 192 or 256"),
         ("prefill", {"num_stages": 1}, "num_stages must be at least 2"),
         ("prefill", {"registers": Registers(consumer=168, producer=32)}, "at most 512"),
         ("KDA", {"block_v": 24}, "block_v must be 16, 32, 64 or 128"),
@@ -64,7 +64,7 @@ def test_a_config_that_would_hang_or_be_wrong_is_refused(family, changes, says):
 
 
 def test_the_compile_check_reaches_every_prefill_config():
-    tables = prefill_rule._PLAIN, prefill_rule._CAPPED, prefill_rule._FP8
+    tables = prefill_rule._PLAIN, prefill_rule._CAPPED, prefill_rule._CONVERTED
     tables += prefill_rule._LATENT, prefill_rule._LATENT_FP8
     reached = {
         config for _, config in cases.by_config("prefill") | cases.by_config("latent prefill")

@@ -247,8 +247,8 @@ def test_oversized_scratch_is_refused_with_a_size_that_fits():
     def lower(**split):
         return lower_for_hopper(lambda q, t: decode(q, CACHE, t, t[:, 0], **split), q, table)
 
-    with pytest.raises(ValueError, match=r"split_size=64 needs more than 1 GiB.*split_size=512"):
-        lower(split_size=64)
+    with pytest.raises(ValueError, match=r"split_size=1 needs .* one request .*split_size=2 "):
+        lower(split_size=1)
     with pytest.raises(ValueError, match=r"num_splits=1000 needs .* num_splits=496"):
         lower(num_splits=1000)
-    assert "mosaic_gpu" in lower(split_size=512)
+    assert "mosaic_gpu" in lower(split_size=64)

@@ -72,7 +72,7 @@ def test_sharded_kernels_lower_in_place_under_x64(shard):
     step, args = shard(problem, sharded.mesh_of(CPUS, x=2), "mosaic")
     with jax.enable_x64():
         text = lower_for_hopper(step, *args)
-    assert text.count("@mosaic_gpu") == 2 + context  # Attention, its merge, and the edges.
+    assert text.count("@mosaic_gpu") == 3 + context  # The append, attention, a merge, the edges.
     assert "output_operand_alias" in text
     assert set(re.findall(COLLECTIVE, text)) == ({"all_reduce"} if context else set())
 

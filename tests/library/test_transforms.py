@@ -128,7 +128,7 @@ def pool_cases():
     # XLA's CPU back end widens a 16-bit or FP8 pool to scatter into it.
     yield from ((layout, "xla", FP32) for layout in LAYOUTS)
     for layout in LAYOUTS:
-        for backend in sorted(set(BACKENDS) - ({"mosaic"} if layout == "vectorized" else set())):
+        for backend in BACKENDS:
             yield from (
                 pytest.param(layout, backend, d, marks=pytest.mark.gpu) for d in (BF16, FP8)
             )

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from tests.decode.cases import ODD_KINDS, sinks
+from tests.decode.cases import ODD_KINDS, VECTORIZED_KINDS, sinks
 from tests.support.problems import BF16, FP16, FP32, picker
 
 
@@ -51,6 +51,10 @@ CASES = {
     "fp8_per_token": case(
         "paged", [(20, 500), (1, 2)], scales="token", layout="heads_first", page_size=128
     ),
+    "short_window": case(
+        "paged", [(30, 333), (1, 20)], heads=(8, 1), window=128, page_size=64, call={"scale": -0.1}
+    ),
+    "vectorized": case("paged", [(40, 100), 7], layout="vectorized", page_size=128),
 }
 
 # The Mosaic kernel refuses these, with a reason that holds the given words.
@@ -59,7 +63,6 @@ BEYOND_MOSAIC = {
     "head_dim_80": (case("packed", [100, 3], head_dim=80), "among 64/64, .* not 80/80"),
     "unequal_head_dims": (case("packed", [50], head_dim=128, value_dim=64), "not 128/64"),
     "pages_of_1": (case("paged", [(30, 70), 5], page_size=1, window=20), "page_size .* not 1"),
-    "vectorized": (case("paged", [(40, 100), 7], layout="vectorized"), "vectorized"),
 }
 
 
@@ -97,7 +100,40 @@ def _drawn_cases():
         yield f"drawn_{i}", case(form, requests, call=call, **problem)
 
 
-GPU_CASES = dict(_drawn_cases())
+GPU_CASES = dict(_drawn_cases()) | {
+    f"vectorized_{i}": case("paged", [(200, 2900), (1, 70), 131], heads=(6, 2), seed=i, **kind)
+    for i, kind in enumerate(VECTORIZED_KINDS)
+}
+GPU_CASES |= {
+    f"short_window_{form}_{window}": case(
+        form,
+        [(700, 2003), (1, 70), 131, (0, 9), (2, 0)],
+        heads=(2 * group, 2),
+        head_dim=head_dim,
+        window=window,
+        page_size=page_size,
+        dtype=(BF16, FP16)[group % 2],
+        call={"sinks": sinks(2 * group)},
+    )
+    for form in ("dense", "packed", "paged")
+    for head_dim, window, group, page_size in (
+        (64, 1, 3, 48),
+        (64, 128, 8, 16),
+        (64, 1000, 1, 784),
+        (64, 130, 4, 32),
+        (128, 512, 4, 64),
+    )
+}
+# With no lengths, the plan is made while tracing. These are dealt out, counted, and split.
+GPU_CASES |= {
+    f"static_{name}": case("dense", [request] * size, heads=(16, 2), spare=0, **problem)
+    for name, request, size, problem in (
+        ("short", (600, 600), 3, {}),
+        ("window", (1001, 1001), 2, {"window": 128}),
+        ("chunk", (40, 9000), 1, {}),
+        ("many", (384, 384), 80, {}),
+    )
+}
 GPU_BEYOND_MOSAIC = {
     f"odd_{i}": case("paged", [(200, 900), (1, 70), 131], heads=(6, 2), seed=i, **kind)
     for i, kind in enumerate(ODD_KINDS)

@@ -7,8 +7,10 @@ from tests.prefill.cases import BEYOND_MOSAIC, CASES, GPU_BEYOND_MOSAIC, GPU_CAS
 from tests.prefill.problems import make_prefill
 from tests.support.machine import beyond_mosaic, leaving_to_gpu
 
+_SLOW = "dense", "fp8_per_head", "fp8_one_consumer", "packed", "packed_fp8"
 
-@pytest.mark.parametrize("name", leaving_to_gpu(CASES, "dense", "fp8_per_head"))
+
+@pytest.mark.parametrize("name", leaving_to_gpu(CASES, *_SLOW))
 def test_matches_oracle(backend, name):
     problem, call = CASES[name]
     make_prefill(**problem).check(backend, variant=jax.jit, **call)

@@ -10,6 +10,7 @@ import pytest
 
 from pallas_attn.core import backends, boundary
 from pallas_attn.ops.prefill.mosaic_schedule import PrefillSchedule
+from pallas_attn.ops.prefill.mosaic_static import plan_beforehand
 from pallas_attn.ops.prefill.requests import Lengths, PrefillBatch
 from tests.support.machine import runs_mosaic
 
@@ -32,7 +33,7 @@ BATCHES = {
 def make(requests, *, size=SIZE, causal=True, window=None):
     q_lens, kv_lens = np.int32([*requests, *[(0, 0)] * (size - len(requests))]).T
     batch = PrefillBatch(size, 2**16, 2**18, causal, window)
-    schedule = PrefillSchedule(batch, KV_HEADS, GROUP, BLOCK_Q, BLOCK_KV, WORKERS, may_split=True)
+    schedule = PrefillSchedule(batch, KV_HEADS, GROUP, BLOCK_Q, BLOCK_KV, WORKERS, True, BLOCK_KV)
     return schedule, Lengths(np.cumsum([0, *q_lens], dtype=np.int32), kv_lens=kv_lens)
 
 
@@ -66,7 +67,9 @@ def test_each_visible_tile_is_covered_once_and_no_other(name, mask):
             stops = kv_len - q_len + tokens + 1 if mask.get("causal", True) else [kv_len]
             start, stop = max(stops[0] - mask.get("window", kv_len), 0), stops[-1]
             own = items.pop((request, head, block * BLOCK_Q))
-            tiles = [found.first_tile[i] + n for i in own for n in range(found.num_tiles[i])]
+            tiles = [
+                found.first_key[i] // BLOCK_KV + n for i in own for n in range(found.num_tiles[i])
+            ]
             assert tiles == list(range(start // BLOCK_KV, -(-stop // BLOCK_KV)))
             assert found.part[own].tolist() == list(range(found.parts[own[0]]))
             assert (np.diff(found.partial[own]) == 1).all()
@@ -102,3 +105,19 @@ def test_planning_kernel_writes_the_same_table(name, size):
         boundary.call(run, schedule, lengths) for run in (in_kernel, PrefillSchedule.tabulate)
     )
     np.testing.assert_array_equal(got, want)
+
+
+@pytest.mark.parametrize(("size", "tokens"), [(1, 1024), (1, 2048), (4, 512)])
+def test_tickets_that_are_dealt_out_beforehand_go_to_one_worker_each_and_evenly(size, tokens):
+    batch = PrefillBatch(size, tokens, tokens, causal=True, window=None)
+    schedule = PrefillSchedule(batch, KV_HEADS, GROUP, BLOCK_Q, BLOCK_KV, WORKERS, False, BLOCK_KV)
+    (_, successors), _ = plan_beforehand(schedule)
+    costs = splits(schedule, Lengths())[0].num_tiles + 1
+    shares = []
+    for ticket in range(min(WORKERS, len(costs))):
+        shares.append([])
+        while ticket < len(costs):
+            shares[-1].append(ticket)
+            ticket = successors[ticket]
+    assert sorted(np.concatenate(shares)) == list(range(len(costs)))
+    assert max(costs[share].sum() for share in shares) <= costs.sum() / WORKERS + costs.max()

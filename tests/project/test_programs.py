@@ -26,7 +26,7 @@ def test_self_check_passes(monkeypatch, capsys):
         monkeypatch.setattr(family, "checks", lambda first=first: first)
     assert self_check.main([] if ON_GPU else ["--full"]) == 0
     rows = [line for line in capsys.readouterr().out.splitlines() if line.endswith(" ok")]
-    assert len(rows) == (4 + 19 * len(BACKENDS) if ON_GPU else 2 + 4 * len(BACKENDS))
+    assert len(rows) == (1 + 23 * len(BACKENDS) if ON_GPU else 1 + 5 * len(BACKENDS))
 
 
 @pytest.mark.skipif(ON_GPU, reason="A GPU runs every row")
@@ -34,7 +34,7 @@ def test_self_check_interprets_nothing_unless_asked(monkeypatch, capsys):
     rows = []
     monkeypatch.setattr(self_check, "_report", lambda _, backend, *x, **kw: rows.append(backend))
     self_check.main([])
-    assert rows == ["xla"] * 23
+    assert rows == ["xla"] * 24
     assert "--full" in capsys.readouterr().out
 
 
@@ -51,7 +51,7 @@ def test_self_check_notices_a_wrong_result(monkeypatch, capsys):
     monkeypatch.setattr(pa, "causal_conv", lambda x, w, *rest, **kw: conv(x, -w, *rest, **kw))
     monkeypatch.setattr(backends, "unavailable", lambda *_: "it is switched off")
     assert self_check.main([]) == 1
-    assert "11 checks FAILED" in capsys.readouterr().out
+    assert "12 checks FAILED" in capsys.readouterr().out
 
 
 def test_self_check_reaches_every_launch_that_writes_in_place(kernel, monkeypatch):
@@ -71,7 +71,7 @@ def test_self_check_reaches_every_launch_that_writes_in_place(kernel, monkeypatc
         for check in self_check._checks():
             if check.has_kernel:
                 jax.eval_shape(functools.partial(check.run, backend=kernel), *check.args)
-    expected = {f"{folder}/triton.py" for folder in ("decode", "conv", "kda", "chunked")}
+    expected = {f"{folder}/triton.py" for folder in ("append", "decode", "conv", "kda", "chunked")}
     if kernel == "mosaic":
         in_source = (
             x for x in package.glob("ops/**/mosaic*.py") if "launch_in_place(" in x.read_text()

@@ -51,6 +51,14 @@ def sparse(rows, heads, head_dim, page_size, dtype, cache_dtype, *, window=None,
     return functools.partial(pa.sparse_decode, **call.keywords), args
 
 
+def append(tokens, head_dim, cache_dtype, layout="NHD"):
+    _, (_, cache, _, _) = decode(1, 1, (8, 8), head_dim, 16, BF16, cache_dtype, layout)
+    slots = spec((tokens,), jnp.int32)
+    if layout == "latent":
+        return pa.append_latent, (cache, spec((tokens, head_dim), BF16), slots)
+    return pa.append_kv, (cache, *[spec((tokens, 8, head_dim), BF16)] * 2, slots)
+
+
 def merge(*shape):
     return pa.merge_states, (spec(shape, BF16), spec(shape[:-1], FP32))
 

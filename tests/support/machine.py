@@ -44,6 +44,12 @@ def leaving_to_gpu(cases, *slow):
 compiled_backends = pytest.mark.parametrize("backend", ["xla", *on_gpu(*KERNELS)])
 
 
+# For faults whose kernel the CPU suite interprets elsewhere, and has no time for again.
+_MOSAIC = [name for name in KERNELS if name == "mosaic"]
+mosaic_on_gpu = pytest.mark.parametrize("backend", leaving_to_gpu(BACKENDS, *_MOSAIC))
+mosaic_kernel_on_gpu = pytest.mark.parametrize("kernel", leaving_to_gpu(KERNELS, *_MOSAIC))
+
+
 def beyond_mosaic(backend, reason):
     """Expects Mosaic to refuse a call with the given words, and any other back end to serve it."""
     if backend == "mosaic":

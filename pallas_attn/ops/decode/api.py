@@ -1,6 +1,7 @@
 """`paged_decode`: checks a call and hands it to a back end."""
 
 import dataclasses
+import math
 from typing import Literal, Unpack, overload
 
 import jax
@@ -10,9 +11,9 @@ from jax.typing import ArrayLike
 from pallas_attn.attention import call
 from pallas_attn.cache.layouts import CacheSpec
 from pallas_attn.cache.pools import Cache, describe
-from pallas_attn.core import backends, boundary, checks
+from pallas_attn.core import backends, checks
 from pallas_attn.core.backends import Backend
-from pallas_attn.ops.decode import mosaic_config, splitting, triton_config, xla
+from pallas_attn.ops.decode import mosaic_config, rounds, splitting, triton_config, xla
 from pallas_attn.ops.decode.plan import DecodePlan, check_plan, open_plan, refit_plan
 from pallas_attn.ops.decode.schedule import DecodeSchedule, Tables
 
@@ -106,11 +107,12 @@ def paged_decode(
     17.5
     """
     spec = describe(cache)
-    q, rows, table = check_queries(spec, q, page_table)
-    size, q_len, num_q_heads, _ = q.shape
+    q, table = check_queries(spec, q, page_table)
+    size, *tokens, num_q_heads, _ = q.shape
+    q_len = math.prod(tokens)
     options, operands = call.check_call(
         spec,
-        q,
+        call.shaped(q, size, q_len, num_q_heads, spec.head_dim),
         cache,
         table,
         window=window,
@@ -138,10 +140,10 @@ def paged_decode(
     call.warn_of_float32(chosen, options, q)
 
     if not q.size:
-        out = jnp.zeros((*rows, spec.value_dim), q.dtype)
-        lse = jnp.zeros(rows, jnp.float32)
+        out = jnp.zeros((*q.shape[:-1], spec.value_dim), q.dtype)
+        lse = jnp.zeros(q.shape[:-1], jnp.float32)
     elif chosen == "xla":
-        out, lse = boundary.call(xla.decode, (options, split_size), operands, lens)
+        out, lse = call.run(xla.decode, (options, split_size), q, operands, lens)
     else:
         config = backends.configure(backend, _RULES[chosen].choose(options, operands))
         work = splitting.describe(config, options, operands)
@@ -162,15 +164,13 @@ def paged_decode(
         if schedule.batch.block_kv < config.block_kv:  # A small batch, or another cache's plan.
             config = dataclasses.replace(config, block_kv=schedule.batch.block_kv)
         kernel = backends.load(chosen, beside=__name__).decode
-        out, lse = boundary.call(kernel, (options, config, schedule), operands, tables)
-    out = out.reshape(*rows, spec.value_dim)
-    return (out, lse.reshape(rows)) if return_lse else out
+        out, lse = call.run(rounds.decode, (kernel, options, config, schedule), q, operands, tables)
+    return (out, lse) if return_lse else out
 
 
 def check_queries(
     spec: CacheSpec, q: ArrayLike, page_table: ArrayLike
-) -> tuple[jax.Array, tuple[int, ...], jax.Array]:
-    """Returns q as `[B, T, Hq, D]`, the leading shape that it came in, and its page table."""
+) -> tuple[jax.Array, jax.Array]:
+    """Returns q, which may lack the axis of tokens, and its page table."""
     q = call.check_q(q, spec, ("B",), ("B", "T"))
-    table = call.check_table(page_table, len(q), why="one row for each request in q")
-    return q if q.ndim == 4 else q.reshape(len(q), 1, *q.shape[1:]), q.shape[:-1], table
+    return q, call.check_table(page_table, len(q), why="one row for each request in q")

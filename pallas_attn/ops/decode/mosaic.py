@@ -1,11 +1,13 @@
 """Paged and sparse decode in Mosaic GPU: an attention kernel, and a merge kernel if it may split.
 
+Both are dependent launches.
+
 Grid: (worker, KV head, block of query rows). The CTAs are persistent, one on each SM.
 
 Timeline: a CTA's warpgroups all walk their worker's splits and tiles in the same order.
 
     producer    look up pages, copy K0 V0 K1 V1, then K2 V2 ... as stages fall free
-    converter        FP8 only: K0 V0 to float16, K1 V1 ...
+    converter        FP8 or vectorized: K0 V0, K1 V1 ...
     consumer    load Q    S0  softmax  P0 V0    S1  softmax  P1 V1  ...  store, load the next Q
 
 They meet only at rings, whose writer signals `filled` and awaits `freed`. So the producer runs
@@ -14,7 +16,7 @@ producer gathers and converts the tiles itself. With 64 rows of 512 values, a fo
 the consumer's output: see `parts.mosaic.wide`.
 
 Shared memory, of 227 KiB: two stages each of K and V take 64 KiB, or 128 for 16-bit heads of 256.
-FP8 adds 64 KiB of float16 tiles, or up to 128 with overlap. Q takes up to 32. A latent of 576 takes
+A converter adds 64 KiB of tiles, or up to 128 with overlap. Q takes up to 32. A latent of 576 takes
 136 to 144 for two stages and up to 72 for Q, and a head of 512 takes 128 for one stage.
 
 Registers, of 512: 256 each for the consumer and producer, or with a converter 256, 80 and 168. See
@@ -39,21 +41,29 @@ from pallas_attn.core.integers import cdiv, ceil_div
 from pallas_attn.ops.decode import splitting
 from pallas_attn.ops.decode.mosaic_config import MosaicDecodeConfig
 from pallas_attn.ops.decode.mosaic_merge import merge_partials
+from pallas_attn.ops.decode.mosaic_plan import tabulate
 from pallas_attn.ops.decode.schedule import DecodeSchedule, DecodeSplit, StreamK, Tables
 from pallas_attn.parts.mosaic import epilogue, loops, pages, registers, selected, swap_ab, wide
 from pallas_attn.parts.mosaic.consumer import Consumer, SoFar
 from pallas_attn.parts.mosaic.converter import convert
-from pallas_attn.parts.mosaic.launch import launch, run_roles
+from pallas_attn.parts.mosaic.launch import (
+    await_previous_kernel,
+    launch,
+    let_next_kernel_start,
+    run_roles,
+)
 from pallas_attn.parts.mosaic.mask import Mask, RangeMask, SelectionMask
 from pallas_attn.parts.mosaic.packed import Packed
 from pallas_attn.parts.mosaic.pages import PageSource
 from pallas_attn.parts.mosaic.ring import swizzled
-from pallas_attn.parts.mosaic.rows import prefetch_rows, read_in_each_warp
+from pallas_attn.parts.mosaic.rows import prefetch_all, prefetch_rows, read_in_each_warp
 from pallas_attn.parts.mosaic.selected import SelectedSource
 from pallas_attn.parts.mosaic.source import TileSource
 from pallas_attn.parts.mosaic.stream import Slab, Stream, StreamBuffers, Tile, cut_into_slabs
 
 Carry = TypeVar("Carry")
+
+_MOST_PREFETCHED_ENTRIES = 2**14  # A batch with a larger table is seldom bound by latency.
 
 
 def decode(
@@ -61,8 +71,8 @@ def decode(
 ) -> tuple[jax.Array, Any]:
     """Returns the output, and the log-sum-exp or None."""
     options, config, schedule = static
-    if isinstance(schedule, StreamK) and tables.starts is None:
-        tables = schedule.tabulate(tables.kv_lens)
+    if isinstance(schedule, StreamK) and tables.group_rooms is None:
+        tables = tabulate((schedule, options.target), tables.kv_lens)
     results = _attend(options, config, schedule, operands, tables)
     if results.partials is None:
         return results.out, results.lse
@@ -87,6 +97,7 @@ def _attend(
 
     def paged_decode(inputs: tuple[Operands, Tables], results: Results, scratch: Any) -> None:
         refs, tables = inputs
+        _start(refs, tables, interpret=options.target.interpret)
         q_smem, swaps, mail, buffers = scratch
         cta = _DecodeCta(
             options=options,
@@ -108,13 +119,23 @@ def _attend(
     row_blocks = ceil_div(rows // spec.num_kv_heads, config.block_q)
     return launch(
         paged_decode,
-        (operands._replace(q=q), tables),
+        (operands._replace(q=q, cache=pages.as_copied(spec, operands.cache)), tables),
         outputs=_declare_results(options, config, schedule, q),
         scratch=(q_tile, swaps, mail, buffers),
         grid={"worker": schedule.num_workers, "head": spec.num_kv_heads, "rows": row_blocks},
         num_roles=len(shares.by_role),
         target=options.target,
     )
+
+
+def _start(refs: Operands, tables: Tables, *, interpret: bool) -> None:
+    """Awaits the kernel before. Meanwhile, what leads to the first tile is called into L2."""
+    is_first = sum(map(lax.axis_index, ("worker", "head", "rows"))) == 0
+    for ref in (tables.kv_lens, refs.page_table):
+        if ref is not None and ref.size <= _MOST_PREFETCHED_ENTRIES:
+            pl.when(is_first)(functools.partial(prefetch_all, ref, interpret=interpret))
+    await_previous_kernel(interpret=interpret)
+    let_next_kernel_start(interpret=interpret)  # Only now, since the merge reads the lengths.
 
 
 def _declare_results(
@@ -187,8 +208,10 @@ class _DecodeCta:
         self.source.close(self._for_each_split(gather if self.refs.selection else load))
 
     def converter(self) -> None:
+        take = functools.partial(convert, self._stream, interpret=self.options.target.interpret)
+
         def visit(split: DecodeSplit, step: jax.Array) -> None:
-            self._for_each_tile(split, step, lambda tile, _: convert(self._stream, tile), None)
+            self._for_each_tile(split, step, lambda tile, _: take(tile), None)
 
         steps = self._for_each_split(visit)
         for ring in self._stream.operands:

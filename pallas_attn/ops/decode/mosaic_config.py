@@ -36,11 +36,11 @@ class MosaicDecodeConfig:
     Attributes:
       block_q: Its query rows. Fewer than 64 select swap-AB.
       block_kv: The keys in a tile.
-      fp8: Whether the cache is FP8, so that tiles are converted on their way.
+      fp8: Whether the cache is FP8.
       overlap: Whether the consumer overlaps its softmax with its own matmul.
       wide: Whether a follower takes half of the consumer's output.
       num_stages: The tiles in flight. Three or four are up to 17% slower.
-      converted_stages: The tiles of an FP8 cache that shared memory holds in float16.
+      converted_stages: The tiles that shared memory holds behind a converter.
       prefetch: Whether one more tile is called into L2.
       split_cost: See `DecodeBatch`.
       ctas_per_sm: The CTAs that an SM runs at once.

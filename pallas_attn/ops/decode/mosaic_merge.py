@@ -3,14 +3,17 @@
 Grid: a few CTAs for each merge job. A request's result is cut into patches, which the CTAs of all
 its jobs share. The more splits it has, the more jobs, and the smaller its patches.
 
-Timeline: one warpgroup finds its job, and for each of its patches loads up to 16 partial results
-at once, adds and stores.
+Timeline: this is a dependent launch, so one warpgroup finds its job while attention still runs. The
+lengths are safe to read, since attention has awaited whatever wrote them. A CTA with no patch exits
+at once, and makes room. The others await attention, and for each patch load up to 16 partial
+results at once, add and store.
 
 Budget: up to 96 registers of loads in flight, and 4 KiB of shared memory for a row's four warps.
 """
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, cast
 
 import jax
@@ -26,7 +29,11 @@ from pallas_attn.attention.splits import MergeJob
 from pallas_attn.core.integers import divide, within
 from pallas_attn.ops.decode.schedule import DecodeSchedule, SplitKV, Tables
 from pallas_attn.parts.mosaic import config
-from pallas_attn.parts.mosaic.launch import launch_in_place
+from pallas_attn.parts.mosaic.launch import (
+    await_previous_kernel,
+    launch_in_place,
+    let_next_kernel_start,
+)
 from pallas_attn.parts.mosaic.merge import MAX_BATCH, RowBlock, declare_warp_states, fold_by_warps
 from pallas_attn.parts.mosaic.packed import UNIT_CHANNELS, Packed
 from pallas_attn.parts.mosaic.rows import read_in_each_warp
@@ -108,12 +115,15 @@ def merge_partials(
         patches = _wide_patches(schedule, rows, num_q_heads, options, packed=packed)
     ctas_per_job = patches.ctas_per_job
     read_all = functools.partial(read_in_each_warp, interpret=options.target.interpret)
+    await_attention = functools.partial(await_previous_kernel, interpret=options.target.interpret)
 
     def merge_splits(inputs: Any, outputs: tuple[Any, Any], warps_smem: State) -> None:
         tables, partials_gmem, sinks_gmem = inputs
+        let_next_kernel_start(interpret=options.target.interpret)
         number, place = divide(lax.axis_index("cta"), ctas_per_job)
         job = schedule.merge_job(tables, number, read_all)
-        merge = _Merge(job, Results(*outputs, partials_gmem), sinks_gmem, warps_smem)
+        results_gmem = Results(*outputs, partials_gmem)
+        merge = _Merge(job, results_gmem, sinks_gmem, warps_smem, await_attention)
         share = job.rank * ctas_per_job + place, job.peers * ctas_per_job
 
         most_by_threads: Any = schedule.split_bound
@@ -132,6 +142,7 @@ def merge_partials(
                 by_threads = functools.partial(merge.by_threads, block, most)
                 pl.when(in_tier)(functools.partial(merge.share_out, by_threads, block, *share))
             fewest = most + 1
+        pl.when(lax.axis_index("cta") == 0)(await_attention)
 
     return launch_in_place(
         merge_splits,
@@ -158,6 +169,7 @@ class _Merge:
     results_gmem: Any
     sinks_gmem: Any
     warps_smem: State
+    await_attention: Callable[[], None]
 
     def share_out(self, fold: Any, block: RowBlock, rank: jax.Array, peers: Any) -> None:
         """Merges every `peers`-th patch from number `rank` on. `fold` gives a patch's state."""
@@ -170,6 +182,7 @@ class _Merge:
             down, column = divide(patch, across)
             channels = pl.ds(column * block.head_dim, block.head_dim)
             parts_gmem = partials_gmem._replace(acc=_some_channels(partials_gmem.acc, channels))
+            self.await_attention()
             state = fold(parts_gmem, down * block.rows)
             self._store(block, down * block.rows, channels, state, with_lse=column == 0)
             return patch + peers

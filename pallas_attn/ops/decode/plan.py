@@ -102,8 +102,17 @@ def plan_decode(
         workers or splitting.workers_per_wave(config, spec, rows, backends.current_target()),
         checks.optional_count("max_splits", max_splits),
     )
-    tables = boundary.call(StreamK.tabulate, schedule, lens)
-    return DecodePlan(tables, schedule, (num_q_heads, spec.num_kv_heads), workers)
+    return DecodePlan(
+        _tabulate(schedule, lens), schedule, (num_q_heads, spec.num_kv_heads), workers
+    )
+
+
+def _tabulate(schedule: StreamK, lens: jax.Array) -> Tables:
+    target = backends.current_target()
+    if not schedule.num_groups or target.interpret or backends.unavailable("mosaic", target):
+        return boundary.call(StreamK.tabulate, schedule, lens)
+    kernel = backends.load("mosaic", beside=__name__).tabulate
+    return boundary.call(kernel, (schedule, target), lens, portable=(StreamK.tabulate, schedule))
 
 
 def check_plan(

@@ -8,6 +8,7 @@ and a merge job adds those up.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, TypeVar
@@ -19,25 +20,27 @@ from jax import lax
 from pallas_attn.attention import masks
 from pallas_attn.attention.splits import MergeJob
 from pallas_attn.core.checks import INT32_MAX
-from pallas_attn.core.integers import MAX_TOKENS, cdiv, ceil_div, within
+from pallas_attn.core.integers import MAX_TOKENS, cdiv, ceil_div, padded, within
 
 Carry = TypeVar("Carry")
 
 # What starting a request costs, in tiles: loading its queries and storing its result.
 SURCHARGE = 2
 
-# Up to this many requests, a kernel adds up the lengths in less time than the planner's launches.
+# Up to this many requests, a kernel adds up the lengths in less time than the planner's launch.
 MAX_UNTABLED_BATCH = 256
 
-_MOST_PAIRS = 2**20
+_LEAST_GROUP = 32  # A warp reads so many lengths at once.
 
 
-# Reads a whole vector. Returns indices, which may run past its end, and its entries at them.
-ReadAll = Callable[[Any], tuple[jax.Array, jax.Array]]
+# Reads so many entries of a vector from a given one on. Returns their numbers from 0, which may
+# run past the count, and the entries.
+ReadAll = Callable[[Any, Any, int], tuple[jax.Array, jax.Array]]
 
 
-def _read_array(array: jax.Array) -> tuple[jax.Array, jax.Array]:
-    return jnp.arange(len(array)), array
+def _read_array(array: jax.Array, first: Any, count: int) -> tuple[jax.Array, jax.Array]:
+    index = jnp.arange(count)
+    return index, array[jnp.minimum(first + index, len(array) - 1)]
 
 
 class DecodeSplit(NamedTuple):
@@ -51,12 +54,11 @@ class DecodeSplit(NamedTuple):
 
 
 class Tables(NamedTuple):
-    """The arrays that a schedule reads. Only a large `StreamK` batch has the last three."""
+    """The arrays that a schedule reads. Only a large `StreamK` batch has the last two."""
 
     kv_lens: Any  # [B], or None if a `SplitKV` schedule's requests all have its `max_kv_len`.
-    starts: Any = None  # [B + 1]: where each request starts on the line, and where it ends.
-    first_requests: Any = None  # [workers]: the request in which each worker's share starts.
-    longest: Any = None  # []: the tiles of the longest request, if the schedule needs them.
+    group_rooms: Any = None  # What each group of requests takes of the line,
+    group_longest: Any = None  # and the tiles of its longest, if the schedule needs them.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -92,12 +94,33 @@ class DecodeBatch:
         return DecodeSplit(request, kv_len, start, stop, partial)
 
 
+class _Rooms(NamedTuple):
+    """What some requests, or groups of them, take of the line. Spare entries follow the `count`."""
+
+    numbers: jax.Array
+    sizes: jax.Array
+    count: int  # type: ignore[assignment]
+
+    def before(self, entry: jax.Array | int) -> jax.Array:
+        return jnp.where(self.numbers < entry, self.sizes, 0).sum()
+
+    def find(self, place: jax.Array, last: Any = INT32_MAX) -> tuple[jax.Array, jax.Array]:
+        """Returns the last entry that starts at or before `place`, and its start."""
+        last = jnp.minimum(last, self.count - 1)
+        entry = start = jnp.int32(0)
+        for bit in reversed(range((self.count - 1).bit_length())):
+            probe = jnp.minimum(entry + 2**bit, last)
+            probe_start = self.before(probe)
+            entry = jnp.where(probe_start <= place, probe, entry)
+            start = jnp.where(probe_start <= place, probe_start, start)
+        return entry, start
+
+
 class _Line(NamedTuple):
     """Where a batch's requests lie on the line, and which part of it each worker takes."""
 
     share: jax.Array
-    start_of: Callable[[jax.Array], jax.Array]  # A request.
-    first_request_of: Callable[[jax.Array], jax.Array]  # A worker.
+    find: Callable[[jax.Array], tuple[jax.Array, jax.Array]]  # A place's request, and its start.
     room_for: Callable[[jax.Array], jax.Array] = lambda tiles: tiles + SURCHARGE
 
 
@@ -140,63 +163,72 @@ class StreamK:
     def _tiles(self, kv_len: jax.Array) -> tuple[jax.Array, jax.Array]:
         return self.batch.live_tiles(jnp.clip(kv_len, 0, self.max_kv_len))
 
-    def _share(self, total: jax.Array, longest: Callable[[], jax.Array]) -> jax.Array:
+    def _share(self, total: jax.Array, longest: jax.Array) -> jax.Array:
         share = cdiv(total - SURCHARGE, self.num_workers)  # Nothing follows the last request.
         if self.max_splits is None:
             return share
         # Shorter shares would not finish sooner, and this bound keeps workers * share in int32.
-        useful = jnp.minimum(cdiv(longest(), self.max_splits), INT32_MAX // self.num_workers - 1)
+        useful = jnp.minimum(cdiv(longest, self.max_splits), INT32_MAX // self.num_workers - 1)
         return jnp.maximum(share, useful)
 
+    @property
+    def _group_size(self) -> int:
+        """A search reads all groups and then one group's requests, so they are about as many."""
+        return padded(math.isqrt(self.batch.size), _LEAST_GROUP)
+
+    @property
+    def num_groups(self) -> int:
+        """The entries of each table, or 0 if the batch needs none."""
+        size = self.batch.size
+        return ceil_div(size, self._group_size) if size > MAX_UNTABLED_BATCH else 0
+
+    def _requests(self, kv_lens: Any, first: Any, count: int, read_all: ReadAll) -> _Rooms:
+        numbers, lens = read_all(kv_lens, first, count)
+        return _Rooms(numbers, self._tiles(lens)[1] + SURCHARGE, count)
+
+    def measure_group(
+        self, kv_lens: Any, group: jax.Array, read_all: ReadAll = _read_array
+    ) -> tuple[jax.Array, jax.Array | None]:
+        """Returns a group's entries of the tables."""
+        first = group * self._group_size
+        members = self._requests(kv_lens, first, self._group_size, read_all)
+        room = members.before(self.batch.size - first)
+        needs_longest = self.max_splits or self.batch.split_cost
+        return room, members.sizes.max() - SURCHARGE if needs_longest else None
+
     def tabulate(self, kv_lens: jax.Array) -> Tables:
-        """The planner: an array program with static shapes."""
-        if self.batch.size <= MAX_UNTABLED_BATCH:
+        """The planner, as an array program."""
+        if not self.num_groups:
             return Tables(kv_lens)
-        tiles = self._tiles(kv_lens)[1]
-        starts = _running_sums(tiles + SURCHARGE)
-        cuts = jnp.arange(self.num_workers) * self._share(starts[-1], tiles.max)
-        # Comparing all pairs is one launch, but a CPU stores them.
-        method = "compare_all" if len(cuts) * len(starts) <= _MOST_PAIRS else "scan"
-        first_requests = jnp.searchsorted(starts[1:-1], cuts, side="right", method=method)
-        longest = tiles.max() if self.max_splits or self.batch.split_cost else None
-        return Tables(kv_lens, starts, first_requests, longest)
+        measure = functools.partial(self.measure_group, kv_lens)
+        return Tables(kv_lens, *jax.vmap(measure)(jnp.arange(self.num_groups)))
 
     def _line(self, tables: Tables, read_all: ReadAll) -> _Line:
-        longest: Any
-        if tables.starts is None:
-            line, longest = self._add_up(tables.kv_lens, read_all)
-        else:
-            longest = None if tables.longest is None else tables.longest[()]
-            share = self._share(tables.starts[self.batch.size], lambda: longest)
-            line = _Line(share, tables.starts.__getitem__, tables.first_requests.__getitem__)
-        may_gain = self.batch.split_cost and self.batch.size > 1
-        return self._even_if_cheaper(line, longest) if may_gain else line
-
-    def _add_up(self, kv_lens: Any, read_all: ReadAll) -> tuple[_Line, Any]:
-        """Returns the line of a batch that has no tables, and the tiles of its longest request."""
         size = self.batch.size
         if size == 1:
-            tiles = self._tiles(kv_lens[0])[1]
-            share = self._share(tiles + SURCHARGE, lambda: tiles)
-            return _Line(share, jnp.zeros_like, jnp.zeros_like), tiles
+            tiles = self._tiles(tables.kv_lens[0])[1]
+            return _Line(self._share(tiles + SURCHARGE, tiles), lambda _: (jnp.int32(0),) * 2)
 
-        index, lens = read_all(kv_lens)
-        costs = self._tiles(lens)[1] + SURCHARGE
+        longest: Any = None
+        if tables.group_rooms is None:
+            rooms = self._requests(tables.kv_lens, 0, size, read_all)
+            longest = rooms.sizes.max() - SURCHARGE
+            line = _Line(self._share(rooms.before(size), longest), rooms.find)
+        else:
+            num_groups = self.num_groups
+            groups = _Rooms(*read_all(tables.group_rooms, 0, num_groups), num_groups)
+            if tables.group_longest is not None:
+                longest = read_all(tables.group_longest, 0, num_groups)[1].max()
 
-        def start_of(request: jax.Array | int) -> jax.Array:
-            return jnp.where(index < request, costs, 0).sum()
+            def find(place: jax.Array) -> tuple[jax.Array, jax.Array]:
+                group, group_start = groups.find(place)
+                first = group * self._group_size
+                members = self._requests(tables.kv_lens, first, self._group_size, read_all)
+                member, start = members.find(place - group_start, last=size - 1 - first)
+                return first + member, group_start + start
 
-        longest = costs.max() - SURCHARGE
-        share = self._share(start_of(size), lambda: longest)
-
-        def first_request_of(worker: jax.Array) -> jax.Array:
-            request = jnp.int32(0)
-            for bit in reversed(range((size - 1).bit_length())):
-                probe = jnp.minimum(request + 2**bit, size - 1)
-                request = jnp.where(start_of(probe) <= worker * share, probe, request)
-            return request
-
-        return _Line(share, start_of, first_request_of), longest
+            line = _Line(self._share(groups.before(num_groups), longest), find)
+        return self._even_if_cheaper(line, longest) if self.batch.split_cost else line
 
     def _even_if_cheaper(self, line: _Line, longest: jax.Array) -> _Line:
         """Gives every request the room of the `longest`, if that costs less than it saves.
@@ -215,17 +247,13 @@ class StreamK:
             saved = self.batch.split_cost + SURCHARGE
         is_even = share <= line.share + saved
 
-        def first_request_of(worker: jax.Array) -> jax.Array:
-            return lax.cond(
-                is_even,
-                lambda: jnp.minimum(lax.div(worker * share, room), size - 1),
-                lambda: line.first_request_of(worker),
-            )
+        def find_if_even(place: jax.Array) -> tuple[jax.Array, jax.Array]:
+            request = jnp.minimum(lax.div(place, room), size - 1)
+            return request, request * room
 
         return _Line(
             jnp.where(is_even, share, line.share),
-            lambda request: jnp.where(is_even, request * room, line.start_of(request)),
-            first_request_of,
+            lambda place: lax.cond(is_even, find_if_even, line.find, place),
             lambda tiles: jnp.where(is_even, room, line.room_for(tiles)),
         )
 
@@ -246,7 +274,7 @@ class StreamK:
         read_all: ReadAll = _read_array,
     ) -> Carry:
         """Folds `run` over a worker's splits."""
-        share, start_of, first_request_of, room_for = self._line(tables, read_all)
+        share, find, room_for = self._line(tables, read_all)
         cut = worker * share
         block_kv = self.batch.block_kv
 
@@ -269,27 +297,18 @@ class StreamK:
             carry = lax.cond(worker <= last, lambda: run(split, carry), lambda: carry)
             return request + 1, start + room_for(tiles), carry
 
-        request = first_request_of(worker)
-        return lax.while_loop(more, visit, (request, start_of(request), carry))[-1]
+        return lax.while_loop(more, visit, (*find(cut), carry))[-1]
 
     def merge_job(
         self, tables: Tables, job: jax.Array, read_all: ReadAll = _read_array
     ) -> MergeJob:
         """Returns merge job number `job`."""
-        share, start_of, first_request_of, _ = self._line(tables, read_all)
-        request = first_request_of(job + 1)
+        share, find, _ = self._line(tables, read_all)
+        request, start = find((job + 1) * share)
         tiles = self._tiles(tables.kv_lens[request])[1]
-        first, last = self._workers(start_of(request), tiles, share)
+        first, last = self._workers(start, tiles, share)
         count = jnp.where(within(job, first, last), last - first + 1, 0)
         return MergeJob(request, 2 * first, count, peers=last - first, rank=job - first)
-
-
-def _running_sums(x: jax.Array) -> jax.Array:
-    """Returns the sums of `x[:0]`, `x[:1]` and so on, up to all of `x`."""
-    if len(x) > 1024:
-        return jnp.cumulative_sum(x, include_initial=True)
-    # Quadratic, but XLA makes it one launch, and a cumsum three.
-    return jnp.where(jnp.tri(len(x) + 1, len(x), -1, bool), x[None], 0).sum(axis=1)
 
 
 @dataclasses.dataclass(frozen=True)

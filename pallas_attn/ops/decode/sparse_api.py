@@ -8,9 +8,9 @@ from jax.typing import ArrayLike
 
 from pallas_attn.attention import call
 from pallas_attn.cache.pools import Cache, describe
-from pallas_attn.core import backends, boundary, checks
+from pallas_attn.core import backends, checks
 from pallas_attn.core.backends import Backend
-from pallas_attn.ops.decode import mosaic_config, sparse_xla, splitting, triton_config
+from pallas_attn.ops.decode import mosaic_config, rounds, sparse_xla, splitting, triton_config
 from pallas_attn.ops.decode.schedule import SplitKV, Tables
 
 _MOSAIC_FIRST: backends.Rules = {"mosaic": mosaic_config, "triton": triton_config}
@@ -102,7 +102,7 @@ def sparse_decode(
     table, selection = _check_selection(len(q), page_table, indices, request_ids)
     options, operands = call.check_call(
         spec,
-        q[:, None],
+        call.shaped(q, len(q), 1, *q.shape[1:]),
         cache,
         table,
         window=None,
@@ -124,14 +124,14 @@ def sparse_decode(
         out = jnp.zeros((*rows, spec.value_dim), q.dtype)
         lse = jnp.zeros(rows, jnp.float32)
     elif chosen == "xla":
-        out, lse = boundary.call(sparse_xla.decode, (options, split_size), operands)
+        out, lse = call.run(sparse_xla.decode, (options, split_size), q, operands)
     else:
         config = backends.configure(backend, rules[chosen].choose(options, operands))
         schedule = _schedule(config, options, operands, split_size, rules[chosen].PERSISTENT)
         kernel = backends.load(chosen, beside=__name__).decode
-        out, lse = boundary.call(kernel, (options, config, schedule), operands, Tables(None))
-    out = out.reshape(*rows, spec.value_dim)
-    return (out, lse.reshape(rows)) if return_lse else out
+        static = kernel, options, config, schedule
+        out, lse = call.run(rounds.decode, static, q, operands, Tables(None))
+    return (out, lse) if return_lse else out
 
 
 def _check_selection(

@@ -12,7 +12,7 @@ from pallas_attn.ops.decode.schedule import SURCHARGE, DecodeBatch, DecodeSchedu
 
 SHORT_TILE = 64
 
-# One CTA gets through this many tiles in the time that a merge launch takes.
+# One CTA gets through this many tiles in the time that a merge takes.
 _TILES_PER_MERGE = 2
 _MAX_SCRATCH_BYTES = 2**30
 
@@ -119,19 +119,25 @@ def with_num_splits(
 def with_split_size(
     batch: DecodeBatch, workers: int, capacity: int, split_size: int, partial_bytes: int
 ) -> SplitKV:
-    """Returns the schedule that cuts every request at the multiples of `split_size`."""
+    """Returns the schedule that cuts every request at the multiples of `split_size`.
+
+    It is for as many of the requests as scratch has room for: see `rounds`.
+    """
     live = masks.max_live_keys(capacity, batch.q_len, batch.window)
 
     def splits(size: int) -> int:  # A window can start anywhere within its first split.
         return min(ceil_div(capacity, size), ceil_div(live - 1, size) + 1)
 
-    most = _most_splits(batch, partial_bytes)
+    most = _most_splits(dataclasses.replace(batch, size=1), partial_bytes)
     if splits(split_size) > most:
         fits = next(2**n for n in range(32) if splits(2**n) <= most)
         raise ValueError(
-            f"split_size={split_size} needs more than 1 GiB of scratch memory for {batch.size} "
-            f"requests of up to {capacity} tokens. Use split_size={fits} or more."
+            f"split_size={split_size} needs more than 1 GiB of scratch memory for one request of "
+            f"up to {capacity} tokens. Use split_size={fits} or more."
         )
+    if splits(split_size) > 1:
+        rounds = ceil_div(batch.size, most // splits(split_size))
+        batch = dataclasses.replace(batch, size=ceil_div(batch.size, rounds))
     return SplitKV(batch, workers, capacity, splits(split_size), split_size)
 
 

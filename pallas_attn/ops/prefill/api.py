@@ -1,16 +1,16 @@
 """`prefill` and `paged_prefill`: check a call and hand it to a back end."""
 
+import math
 from typing import Any, Literal, Unpack, overload
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import ArrayLike
 
 from pallas_attn.attention import call
 from pallas_attn.cache.pools import Cache, describe
 from pallas_attn.cache.slots import check_packed
-from pallas_attn.core import backends, boundary, checks
+from pallas_attn.core import backends, checks
 from pallas_attn.core.backends import Backend
 from pallas_attn.core.integers import MAX_TOKENS
 from pallas_attn.ops.prefill import arguments, mosaic_config, triton_config, xla
@@ -243,15 +243,14 @@ def _run(
 ) -> Any:
     q = operands.q
     rows = q.shape[:-1]
-    shape = (*rows, options.spec.value_dim)
-    operands = operands._replace(q=lax.collapse(q, 0, -2))
+    operands = operands._replace(q=call.shaped(q, math.prod(rows[:-1]), *q.shape[-2:]))
     if not q.size or not batch.size:
-        out = jnp.zeros(shape, q.dtype)
+        out = jnp.zeros((*rows, options.spec.value_dim), q.dtype)
         lse = jnp.full(rows, -jnp.inf, jnp.float32)
     elif chosen == "xla":
-        out, lse = boundary.call(xla.prefill, (options, batch), operands, lengths)
+        out, lse = call.run(xla.prefill, (options, batch), q, operands, lengths)
     else:
         config = backends.configure(asked, _RULES[chosen].choose(options, operands, batch))
         kernel = backends.load(chosen, beside=__name__).prefill
-        out, lse = boundary.call(kernel, (options, config, batch), operands, lengths)
-    return (out.reshape(shape), lse.reshape(rows)) if options.return_lse else out.reshape(shape)
+        out, lse = call.run(kernel, (options, config, batch), q, operands, lengths)
+    return (out, lse) if options.return_lse else out

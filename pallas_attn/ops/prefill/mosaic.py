@@ -1,11 +1,13 @@
 """Prefill in Mosaic GPU: one kernel plans, one attends, and a third merges any split items.
 
+All are dependent launches. A batch with no lengths is planned while tracing: see `mosaic_static`.
+
 Grid: one persistent CTA on each SM. Each draws its work from a dynamic tile scheduler.
 
 Timeline: one to three consumers, of 64 query rows each, share every tile of keys.
 
     producer     announce a split, copy K0 V0 K1 V1 ..., draw a ticket, announce the next ...
-    converter        FP8 only: K0 V0 to float16, K1 V1 ...
+    converter        FP8 or vectorized: K0 V0, K1 V1 ...
     consumer 0   load Q   S0  softmax  P0 V0   S1  softmax  P1 V1  ...  store
     consumer 1   load Q       S0  softmax  P0 V0   S1  softmax  P1 V1  ...  store
 
@@ -13,13 +15,15 @@ They meet at rings, whose writer signals `filled` and awaits `freed`: those of t
 for the splits. `parts.mosaic.loops` shows how a consumer also overlaps its own steps. Values of
 512 channels take one consumer and its follower: see `parts.mosaic.wide`.
 
-Shared memory, of 227 KiB: 128 KiB of K and V tiles, or 96 to 192 with a cap or FP8, and 8 KiB of Q
-for each consumer and 64 channels. Keys of 192 take 160, and a latent 120 to 140.
+Shared memory, of 227 KiB: 128 KiB of K and V tiles, or 96 to 192 with a cap, a short window or a
+converter, and 8 KiB of Q for each consumer and 64 channels. Keys of 192 take 160, and a latent 120
+to 140.
 
 Registers, of 512: 160 to 256 for each consumer and 32 to 80 for the producer. See `mosaic_config`.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -36,8 +40,14 @@ from pallas_attn.core.integers import ceil_div
 from pallas_attn.ops.prefill.mosaic_config import MosaicPrefillConfig, most_items
 from pallas_attn.ops.prefill.mosaic_merge import merge_partials
 from pallas_attn.ops.prefill.mosaic_plan import tabulate
-from pallas_attn.ops.prefill.mosaic_rows import locate, write_padding
-from pallas_attn.ops.prefill.mosaic_schedule import MIN_SPLIT_TILES, PrefillSchedule, PrefillSplit
+from pallas_attn.ops.prefill.mosaic_rows import locate, prefetch_queries, write_padding
+from pallas_attn.ops.prefill.mosaic_schedule import (
+    MIN_SPLIT_TILES,
+    Plan,
+    PrefillSchedule,
+    PrefillSplit,
+)
+from pallas_attn.ops.prefill.mosaic_static import plan_beforehand
 from pallas_attn.ops.prefill.requests import Lengths, PrefillBatch, Requests
 from pallas_attn.parts.mosaic import contiguous, epilogue, loops, pages, registers, wide
 from pallas_attn.parts.mosaic.config import WGMMA_M
@@ -56,7 +66,7 @@ _END = PrefillSplit(
     request=Requests(q_start=0, q_len=0, source=0, kv_start=0, kv_len=0),
     head=0,
     first_row=0,
-    first_tile=0,
+    first_key=0,
     num_tiles=-1,
     part=0,
     parts=1,
@@ -70,8 +80,13 @@ def prefill(
     """Returns the output, and the log-sum-exp or None."""
     options, config, batch = static
     schedule = _schedule(options, config, batch, operands, lengths)
-    table = tabulate(schedule, lengths, options.target)
-    results, table = _attend(options, config, schedule, operands, lengths, table)
+    if jax.tree.leaves(lengths):
+        plan = Plan(tabulate(schedule, lengths, options.target))
+    else:
+        plan, splits_any = plan_beforehand(schedule)
+        plan = jax.tree.map(jnp.asarray, plan)
+        schedule = dataclasses.replace(schedule, may_split=splits_any)
+    results, table = _attend(options, config, schedule, operands, lengths, plan)
     if results.partials is None:
         return results.out, results.lse
     return merge_partials(options, schedule, table, results, operands.sinks)
@@ -100,6 +115,7 @@ def _schedule(
         block_kv=config.block_kv,
         num_workers=num_workers,
         may_split=may_split,
+        alignment=config.alignment or config.block_kv,
     )
 
 
@@ -109,24 +125,26 @@ def _attend(
     schedule: PrefillSchedule,
     operands: Operands,
     lengths: Lengths,
-    table: jax.Array,
+    plan: Plan,
 ) -> tuple[Results, jax.Array]:
     spec = options.spec
-    cache = operands.cache
+    cache = pages.as_copied(spec, operands.cache)
     paged = operands.page_table is not None
     aligned = lengths.cu_q_lens is None and max(schedule.batch.max_kv_len, 1) % 8 == 0
     needs_views = not (paged or aligned or options.target.interpret)
     if not paged:
-        spec = contiguous.cut_into_copies(spec, config.block_kv, aligned=aligned)
+        spec = contiguous.cut_into_copies(spec, config.stored_keys, aligned=aligned)
+    alignment = config.alignment if paged else None  # Contiguous keys need only one copy.
     slabs = cut_into_slabs(spec, wide=config.wide)
     buffers = pages.declare(
         spec,
         cache,
         slabs,
-        config.block_kv,
+        config.stored_keys,
         num_stages=config.num_stages,
         converted_stages=config.converted_stages,
         consumers=config.num_consumers,
+        alignment=alignment,
     )
     if needs_views:
         cache, buffers = contiguous.add_views(spec, cache, slabs, buffers)
@@ -134,14 +152,20 @@ def _attend(
     def open_source(refs: Operands, buffers: Any) -> PageSource:
         layer = tuple(ref[()] for ref in refs.layer)
         buffers, views = contiguous.take_views(buffers) if needs_views else (buffers, None)
-        stream = Stream(slabs, buffers, shares_tiles=not config.wide)
+        stream = Stream(
+            slabs,
+            buffers,
+            shares_tiles=not config.wide,
+            alignment=alignment,
+            spare_keys=config.stored_keys - config.block_kv,
+        )
         head: Any = None  # Each split has its own.
         fields = spec, refs.cache, refs.page_table, layer, head, stream
         return PageSource(*fields) if paged else ContiguousSource(*fields, views=views)
 
-    def prefill(inputs: tuple[Operands, Lengths], outputs: Any, scratch: Any) -> None:
-        refs, lengths_gmem = inputs
-        results, table_gmem = outputs
+    def prefill(inputs: Any, outputs: Any, scratch: Any) -> None:
+        refs, lengths_gmem, fixed_plan = inputs
+        results, counting_plan = outputs
         q_smem, buffers, splits, mail = scratch
         cta = _PrefillCta(
             options=options,
@@ -149,7 +173,7 @@ def _attend(
             schedule=schedule,
             refs=refs,
             lengths_gmem=lengths_gmem,
-            table_gmem=table_gmem,
+            plan_gmem=fixed_plan or counting_plan,
             results=results,
             source=open_source(refs, buffers),
             q_smem=q_smem,
@@ -164,11 +188,13 @@ def _attend(
     results = Results.declare(options, q, partial_rows)
     num_roles = config.num_consumers - 1 + len(config.registers.by_role)
     q_dtype = operand_dtype(spec, q.dtype)
-    splits = plgpu.SMEM((2, len(jax.tree.leaves(_END)) + 1), jnp.int32)  # A word is the ticket's.
-    return launch_in_place(
+    words = len(jax.tree.leaves(_END)) + 1  # The last is the ticket's.
+    splits = plgpu.SMEM((2 + config.looks_ahead, words), jnp.int32)
+    fixed_plan, counting_plan = (None, plan) if plan.successors is None else (plan, None)
+    results, counting_plan = launch_in_place(
         prefill,
-        (operands._replace(q=q, cache=cache), lengths),
-        (jax.tree.map(lambda x: lax.empty(x.shape, x.dtype), results), table),
+        (operands._replace(q=q, cache=cache), lengths, fixed_plan),
+        (jax.tree.map(lambda x: lax.empty(x.shape, x.dtype), results), counting_plan),
         scratch=(
             swizzled((config.num_consumers, WGMMA_M, spec.head_dim), q_dtype),
             buffers,
@@ -177,8 +203,10 @@ def _attend(
         ),
         grid={"worker": schedule.num_workers},
         num_roles=num_roles,
+        starts_early=True,
         target=options.target,
     )
+    return results, (fixed_plan or counting_plan).table
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -190,7 +218,7 @@ class _PrefillCta:
     schedule: PrefillSchedule
     refs: Operands
     lengths_gmem: Lengths
-    table_gmem: Any
+    plan_gmem: Plan
     results: Results
     source: PageSource  # Of any head.
     q_smem: Any
@@ -201,7 +229,7 @@ class _PrefillCta:
     def producer(self) -> None:
         schedule = self.schedule
         splits = self.splits
-        table_gmem = self.table_gmem
+        table_gmem = self.plan_gmem.table
         totals = schedule.totals(table_gmem)
 
         def announce(number: jax.Array, split: PrefillSplit) -> None:
@@ -214,17 +242,12 @@ class _PrefillCta:
             ticket, number, step = state
             split = schedule.split(table_gmem, totals, ticket)
             announce(number, split)
+            if self.config.looks_ahead:
+                prefetch_queries(schedule, split, self.refs.q, interpret=self._interpret)
             source = self._source(split)
             tiles = self._tiles(split, step)
             pl.loop(0, split.num_tiles)(lambda i: source.load(split.request.source, tiles(i)))
-            ticket = draw_ticket(
-                table_gmem.at[-1:],
-                splits.tiles_smem.at[0, -1:],
-                ticket,
-                schedule.num_workers,
-                interpret=self._interpret,
-            )
-            return ticket, number + 1, step + split.num_tiles
+            return self._next_ticket(ticket), number + 1, step + split.num_tiles
 
         first = (lax.axis_index("worker"), jnp.int32(0), jnp.int32(0))
         _, number, steps = lax.while_loop(lambda s: s[0] < totals.num_tickets, load, first)
@@ -232,11 +255,20 @@ class _PrefillCta:
         splits.close(number + 1)
         self.source.close(steps)
 
+    def _next_ticket(self, ticket: jax.Array) -> jax.Array:
+        table_gmem, successors_gmem = self.plan_gmem
+        if successors_gmem is not None:
+            return successors_gmem[ticket]
+        places = table_gmem.at[-1:], self.splits.tiles_smem.at[0, -1:]
+        return draw_ticket(*places, ticket, self.schedule.num_workers, interpret=self._interpret)
+
     def converter(self) -> None:
+        take = functools.partial(convert, self._stream, interpret=self._interpret)
+
         def visit(number: jax.Array, step: jax.Array) -> None:
             split = self._split(number)
             tiles = self._tiles(split, step)
-            pl.loop(0, split.num_tiles)(lambda i: convert(self._stream, tiles(i)))
+            pl.loop(0, split.num_tiles)(lambda i: take(tiles(i)))
 
         steps = self._for_each_split(visit)
         for ring in self._stream.operands:
@@ -247,27 +279,36 @@ class _PrefillCta:
         lengths = self.lengths_gmem
         if lengths.cu_q_lens is not None or lengths.q_lens is not None:
             rank = self.block * schedule.num_workers + lax.axis_index("worker")
-            in_order = schedule.totals(self.table_gmem).in_order != 0
+            in_order = schedule.totals(self.plan_gmem.table).in_order != 0
             write_padding(
                 schedule, lengths, in_order, self.results, rank, interpret=self._interpret
             )
 
+        looks_ahead = self.config.looks_ahead
+
         def visit(number: jax.Array, step: jax.Array) -> None:
             split = self._split(number)
 
+            def end_with(last_work: Callable[[], None]) -> None:
+                if not looks_ahead:
+                    return last_work()
+                self.splits.take(number + 1)
+                self._open(self._split(number + 1), meanwhile=last_work)
+
             def attend() -> None:
                 state = self._attend(split, step)
-                self._store(self._split(number), state)
+                end_with(lambda: self._store(self._split(number), state))
 
             def skip() -> None:
                 loops.skip(self._stream, self._tiles(split, step), split.num_tiles)
+                end_with(lambda: None)
 
             if self.config.wide:  # Its one block of an item always has a row.
                 return attend()
             first_row = split.first_row + self.block * WGMMA_M
             lax.cond(first_row < split.request.q_len * schedule.group, attend, skip)
 
-        self._for_each_split(visit)
+        self._for_each_split(visit, looks_ahead=looks_ahead)
         if self.config.wide:
             self.mail.close()
 
@@ -280,18 +321,23 @@ class _PrefillCta:
         self.mail.open()
         self._for_each_split(visit)
 
-    def _attend(self, split: PrefillSplit, step: jax.Array) -> State:
-        count = split.num_tiles
+    def _open(self, split: PrefillSplit, **staging: Any) -> Consumer:
+        """Returns the consumer of a split. `staging` says how its queries are to be loaded."""
         tokens, rows = locate(self.schedule, split, self._index)
         kind: type[Consumer] = Consumer
-        take_tiles: Any = loops.overlapped if self.config.overlap else loops.in_turn
         fields: Any = {"source": self._source(split), "q_smem": self.q_smem.at[self.block]}
         if self.config.wide:
             kind = wide.Leader
-            take_tiles = wide.lead
             fields |= {"mail": self.mail}
         mask = self._mask(split, tokens)
-        consumer = kind.open(self.options, self.refs, rows, mask=mask, fused=True, **fields)
+        return kind.open(self.options, self.refs, rows, mask=mask, fused=True, **fields, **staging)
+
+    def _attend(self, split: PrefillSplit, step: jax.Array) -> State:
+        count = split.num_tiles
+        take_tiles: Any = loops.overlapped if self.config.overlap else loops.in_turn
+        if self.config.wide:
+            take_tiles = wide.lead
+        consumer = self._open(split, is_staged=self.config.looks_ahead)
 
         def some_keys() -> State:
             so_far = take_tiles(consumer, self._tiles(split, step), count)
@@ -307,7 +353,9 @@ class _PrefillCta:
         batch = self.schedule.batch
         first, last = self.schedule.tokens(request, split.first_row + self.block * WGMMA_M, WGMMA_M)
         unmasked = batch.visible(request, last)[0], batch.visible(request, first)[1]
-        return RangeMask(self._visible(request, tokens), unmasked)
+        return RangeMask(
+            self._visible(request, tokens), unmasked, by_parts=bool(self.config.alignment)
+        )
 
     def _visible(self, request: Requests, tokens: jax.Array) -> tuple[jax.Array | None, jax.Array]:
         """Returns the keys that each row sees, as `RangeMask` takes them."""
@@ -349,8 +397,13 @@ class _PrefillCta:
         fields, tree = jax.tree.flatten(_END)
         return jax.tree.unflatten(tree, [self.splits.tile(number)[i] for i in range(len(fields))])
 
-    def _for_each_split(self, run: Callable[[jax.Array, jax.Array], None]) -> jax.Array:
-        """Calls `run` with each split's number and first step. Returns the number of steps."""
+    def _for_each_split(
+        self, run: Callable[[jax.Array, jax.Array], None], *, looks_ahead: bool = False
+    ) -> jax.Array:
+        """Calls `run` with each split's number and first step. Returns the number of steps.
+
+        With `looks_ahead`, `run` finds its queries loaded. It takes and opens the next split.
+        """
         splits = self.splits
 
         def visit(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
@@ -358,11 +411,14 @@ class _PrefillCta:
             run(number, step)
             step += self._split(number).num_tiles
             splits.free(number)
-            splits.take(number + 1)
+            if not looks_ahead:
+                splits.take(number + 1)
             return number + 1, step
 
         zero = jnp.int32(0)
         splits.take(zero)
+        if looks_ahead:
+            self._open(self._split(zero))
         number, steps = lax.while_loop(
             lambda s: self._split(s[0]).num_tiles >= 0, visit, (zero, zero)
         )
@@ -380,5 +436,6 @@ class _PrefillCta:
         """Returns a split's tiles by number. A key is live if any query of its request sees it."""
         start = self.schedule.batch.visible(split.request, 0)[0]
         stop = split.request.kv_len
-        size = self.config.block_kv
-        return lambda i: Tile(step + i, (split.first_tile + i) * size, size, start, stop)
+        stride = self.config.block_kv
+        size = self.config.stored_keys
+        return lambda i: Tile(step + i, split.first_key + i * stride, size, start, stop)

@@ -4,8 +4,15 @@ import dataclasses
 
 from pallas_attn.attention.call import Operands, Options
 from pallas_attn.core import checks
+from pallas_attn.core.integers import ceil_div
 from pallas_attn.ops.prefill.requests import PrefillBatch, rows_per_kv_head, too_many_rows
-from pallas_attn.parts.mosaic.config import WGMMA_M, Registers, unsupported_attention
+from pallas_attn.parts.mosaic.config import (
+    WGMMA_KEYS,
+    WGMMA_M,
+    Registers,
+    needs_converter,
+    unsupported_attention,
+)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -19,7 +26,9 @@ class MosaicPrefillConfig:
       registers: Each warpgroup's share.
       overlap: Whether a consumer overlaps its softmax with its own matmul. It then holds S, P and
         O at once.
-      converted_stages: The tiles of an FP8 cache that shared memory holds in float16.
+      converted_stages: The tiles that shared memory holds behind a converter.
+      alignment: If given, an item's tiles start at its first key, rounded down to such a multiple.
+      looks_ahead: Whether a consumer loads an item's queries while it stores the item before.
     """
 
     num_consumers: int
@@ -28,18 +37,29 @@ class MosaicPrefillConfig:
     registers: Registers
     overlap: bool = True
     converted_stages: int = 2
+    alignment: int | None = None
+    looks_ahead: bool = False
 
     def __post_init__(self) -> None:
         self.registers.check(self.num_consumers)
-        if self.block_kv not in (32, 64, 128, 256):
-            raise ValueError(f"block_kv must be 32, 64, 128 or 256, got {self.block_kv}.")
+        if self.block_kv not in (32, 64, 128, 160, 192, 256):
+            raise ValueError(f"block_kv must be 32, 64, 128, 160, 192 or 256, got {self.block_kv}.")
+        if self.block_kv in (160, 192) and (self.alignment != 16 or self.overlap):
+            raise ValueError("Tiles of 160 or 192 keys need alignment=16 and overlap=False.")
         if self.overlap and self.num_stages < 2 and self.registers.converter is None:
             raise ValueError("overlap holds two tiles of V, so num_stages must be at least 2.")
+        if self.looks_ahead and self.registers.converter is not None:
+            raise ValueError("looks_ahead keeps no scale for each row, so it takes no converter.")
 
     @property
     def block_q(self) -> int:
         """The query rows of a CTA."""
         return self.num_consumers * WGMMA_M
+
+    @property
+    def stored_keys(self) -> int:
+        """The keys that are copied for a tile. Past one WGMMA's, they fill whole ones."""
+        return self.block_kv + (-self.block_kv % WGMMA_KEYS if self.block_kv > WGMMA_KEYS else 0)
 
     @property
     def wide(self) -> bool:
@@ -82,15 +102,19 @@ _PLAIN = {
     512: dataclasses.replace(_WIDE, num_stages=1),
 }
 
+_MOST_SHORT_WINDOW = 1024
+
 # The cap's two formulas need the registers of a third consumer.
 _CAPPED = _PLAIN | {
     64: MosaicPrefillConfig(num_consumers=2, block_kv=128, num_stages=4, registers=_TWO_CONSUMERS),
-    128: MosaicPrefillConfig(num_consumers=2, block_kv=128, num_stages=3, registers=_TWO_CONSUMERS),
+    128: MosaicPrefillConfig(
+        num_consumers=2, block_kv=128, num_stages=3, registers=_TWO_CONSUMERS, overlap=False
+    ),
 }
 
 # The converter takes the place of a consumer.
 _WITH_CONVERTER = Registers(consumer=192, producer=56, converter=72)
-_FP8 = {
+_CONVERTED = {
     64: MosaicPrefillConfig(num_consumers=2, block_kv=128, num_stages=2, registers=_WITH_CONVERTER),
     128: MosaicPrefillConfig(num_consumers=2, block_kv=64, num_stages=2, registers=_WITH_CONVERTER),
     192: MosaicPrefillConfig(num_consumers=2, block_kv=64, num_stages=2, registers=_WITH_CONVERTER),
@@ -105,7 +129,10 @@ _FP8 = {
 
 # These go by the latent's size. Overlap would hold each tile for two steps.
 _LATENT = {256: dataclasses.replace(_HEADS_OF_256, num_stages=3, overlap=False), 512: _WIDE}
-_LATENT_FP8 = {256: dataclasses.replace(_FP8[256], num_stages=2, overlap=False), 512: _WIDE_FP8}
+_LATENT_FP8 = {
+    256: dataclasses.replace(_CONVERTED[256], num_stages=2, overlap=False),
+    512: _WIDE_FP8,
+}
 
 
 def unsupported(options: Options, operands: Operands) -> str | None:
@@ -116,15 +143,31 @@ def unsupported(options: Options, operands: Operands) -> str | None:
 def choose(options: Options, operands: Operands, batch: PrefillBatch) -> MosaicPrefillConfig:
     """Returns the config of a call on `q [N, Hq, D]`."""
     spec = options.spec
-    fp8 = spec.dtype == checks.FP8
     if spec.is_latent:
-        config = (_LATENT_FP8 if fp8 else _LATENT)[spec.value_dim]
+        config = (_LATENT_FP8 if spec.dtype == checks.FP8 else _LATENT)[spec.value_dim]
+    elif needs_converter(spec):
+        config = _CONVERTED[spec.head_dim]
+    elif options.soft_cap:
+        config = _CAPPED[spec.head_dim]
+    elif spec.head_dim <= 128 and batch.window is not None and batch.window <= _MOST_SHORT_WINDOW:
+        group = operands.q.shape[-2] // spec.num_kv_heads
+        config = _for_short_window(spec.head_dim, batch.window, group)
     else:
-        config = (_FP8 if fp8 else _CAPPED if options.soft_cap else _PLAIN)[spec.head_dim]
+        config = _PLAIN[spec.head_dim]
     if most_items(config, options, operands, batch) > 2 * options.target.num_sms:
         return config
     # A deep ring hides the start of an item. At the start of a launch it delays the queries.
     return dataclasses.replace(config, num_stages=min(config.num_stages, 2))
+
+
+def _for_short_window(head_dim: int, window: int, group: int) -> MosaicPrefillConfig:
+    """An item has few tiles, so they start where it does, and its fixed costs overlap."""
+    config = dataclasses.replace(_PLAIN[head_dim], overlap=False, alignment=16, looks_ahead=True)
+    if head_dim > 64:  # Its output leaves no registers for a larger tile.
+        return config
+    keys = window + ceil_div(config.block_q, group) + 8  # Half the alignment lies before them.
+    block_kv = min((192, 160), key=lambda size: ceil_div(keys, size) * size)
+    return dataclasses.replace(config, block_kv=block_kv, num_stages=3)
 
 
 def most_items(

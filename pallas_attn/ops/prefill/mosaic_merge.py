@@ -76,5 +76,6 @@ def merge_partials(
         (table, results.partials, sinks),
         (results.out, results.lse),
         grid={"cta": num_ctas},
+        starts_early=True,
         target=options.target,
     )

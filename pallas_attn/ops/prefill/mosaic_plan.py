@@ -74,5 +74,6 @@ def tabulate(schedule: PrefillSchedule, lengths: Lengths, target: Target) -> jax
         scratch=(plgpu.SMEM((lanes,), jnp.float32), plgpu.SMEM((lanes,), jnp.int32)),
         grid={"cta": 1},
         reduction_bytes=1024,
+        starts_early=True,
         target=target,
     )

@@ -1,5 +1,7 @@
 """Query rows inside a kernel: where a split's lie, and the writing of those in no split."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -7,12 +9,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn.attention.call import Results
-from pallas_attn.core.integers import cdiv, ceil_div, within
+from pallas_attn.core.integers import cdiv, ceil_div, padded, within
 from pallas_attn.ops.prefill.mosaic_schedule import PrefillSchedule, PrefillSplit
 from pallas_attn.ops.prefill.requests import Lengths
 from pallas_attn.parts.mosaic import registers
 from pallas_attn.parts.mosaic.config import WGMMA_M
-from pallas_attn.parts.mosaic.rows import scatter_rows
+from pallas_attn.parts.mosaic.rows import prefetch_rows, scatter_rows
 
 
 def locate(
@@ -24,6 +26,16 @@ def locate(
     tokens = lax.div(index, group)
     first = ((split.request.q_start + tokens) * schedule.num_kv_heads + split.head) * group
     return tokens, jnp.where(tokens < split.request.q_len, first + lax.rem(index, group), -1)
+
+
+def prefetch_queries(
+    schedule: PrefillSchedule, split: PrefillSplit, q_gmem: Any, *, interpret: bool
+) -> None:
+    """Calls an item's queries into L2, while the consumers end the item before."""
+    size = padded(schedule.block_q)
+    layout = registers.vector_layout(min(size, 128))
+    index = jnp.minimum(registers.iota((size,), 0, layout), schedule.block_q - 1)
+    prefetch_rows(q_gmem, locate(schedule, split, index)[1], layout, interpret=interpret)
 
 
 def write_padding(

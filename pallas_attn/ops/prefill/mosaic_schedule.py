@@ -39,7 +39,7 @@ class PrefillSplit(NamedTuple):
     request: Requests
     head: Any
     first_row: Any  # A request's rows for one KV head are its (token, query head) pairs.
-    first_tile: Any
+    first_key: Any  # That of its first tile.
     num_tiles: Any
     part: Any
     parts: Any
@@ -67,6 +67,18 @@ class Totals(NamedTuple):
     next_ticket: Any  # The workers count this up.
 
 
+class Plan(NamedTuple):
+    """What the attention kernel reads of its schedule.
+
+    Attributes:
+      table: See `PrefillSchedule.tabulate`.
+      successors: For each ticket, the next of the same worker. If None, the table counts tickets.
+    """
+
+    table: Any
+    successors: Any = None
+
+
 # Given keys and counts, puts the largest key first and keeps ties in order. Returns each entry's
 # place in the line, and the sum of the counts before it.
 LineUp = Callable[[jax.Array, jax.Array], tuple[jax.Array, jax.Array]]
@@ -83,6 +95,7 @@ class PrefillSchedule:
     block_kv: int
     num_workers: int
     may_split: bool
+    alignment: int  # An item's first tile starts at a multiple of this.
 
     @property
     def num_partials(self) -> int:
@@ -98,12 +111,12 @@ class PrefillSchedule:
         return lax.div(first_row, self.group), jnp.minimum(last, request.q_len - 1)
 
     def _tiles(self, request: Requests, block: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Returns the first tile that a block of rows sees, and the number of them."""
+        """Returns where the tiles that a block of rows sees start, and their number."""
         first, last = self.tokens(request, block * self.block_q, self.block_q)
         start = self.batch.visible(request, first)[0]
         stop = self.batch.visible(request, last)[1]
-        first_tile = lax.div(start, self.block_kv)
-        return first_tile, jnp.where(start < stop, cdiv(stop, self.block_kv) - first_tile, 0)
+        first_key = lax.div(start, self.alignment) * self.alignment
+        return first_key, jnp.where(start < stop, cdiv(stop - first_key, self.block_kv), 0)
 
     def tabulate(self, lengths: Lengths) -> jax.Array:
         """Returns the flat table: a row for each request, in the order of work, and the totals."""
@@ -173,13 +186,13 @@ class PrefillSchedule:
         part = jnp.where(in_tail, lax.rem(past, totals.tail_splits), part)
         parts = jnp.where(in_tail, totals.tail_splits, entry.splits)
         head, block = self._item(request, item)
-        first_tile, num_tiles = self._tiles(request, block)
+        first_key, num_tiles = self._tiles(request, block)
         run, spare = divide(num_tiles, parts)
         return PrefillSplit(
             request,
             head,
             first_row=block * self.block_q,
-            first_tile=first_tile + part * run + jnp.minimum(part, spare),
+            first_key=first_key + (part * run + jnp.minimum(part, spare)) * self.block_kv,
             num_tiles=run + (part < spare).astype(jnp.int32),
             part=part,
             parts=parts,

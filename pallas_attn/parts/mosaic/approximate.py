@@ -21,3 +21,23 @@ def quotient(a: Any, b: jax.Array, *, layout: Any, interpret: bool) -> jax.Array
         return b.foreach(one, create_array=True)
 
     return a * reciprocal(b)
+
+
+def xla_quotient(a: jax.Array, b: jax.Array, *, layout: Any, interpret: bool) -> jax.Array:
+    """Returns `a / b` in float32, with the bits that XLA and Triton give on an NVIDIA GPU."""
+    if interpret:
+        return a / b
+    like_a = plgpu.ShapeDtypeStruct(a.shape, a.dtype, layout)
+
+    @plgpu.inline_mgpu(arg_types=(layout, layout), return_type=like_a)
+    def divide(_: Any, a: Any, b: Any) -> Any:
+        divisors = []
+        b.foreach(lambda y, _: divisors.append(y))
+
+        def one(x: Any, _: Any) -> Any:
+            operands = [x, divisors.pop(0)]
+            return llvm.inline_asm(x.type, operands, "div.full.f32 $0, $1, $2;", "=f,f,f")
+
+        return a.foreach(one, create_array=True)
+
+    return divide(a, b)

@@ -5,10 +5,12 @@ import dataclasses
 import jax.numpy as jnp
 
 from pallas_attn.attention.call import Operands, Options, scale_overflows
+from pallas_attn.cache.layouts import CacheSpec
 from pallas_attn.core import checks
 from pallas_attn.core.backends import Target
 
 WGMMA_M = 64  # The rows of a WGMMA's left operand, and so of a consumer.
+WGMMA_KEYS = 64  # The fewest that a WGMMA sums over in a swizzled tile of values.
 HEAD_DIMS = (64, 128, 256)
 WIDE_VALUES = 512  # An output of 64 such rows takes two warpgroups.
 
@@ -54,6 +56,11 @@ def registers_at_launch(num_warpgroups: int) -> int:
     return 512 // num_warpgroups // 8 * 8
 
 
+def needs_converter(spec: CacheSpec) -> bool:
+    """Says whether WGMMA cannot read a cache's pages as they are copied."""
+    return spec.dtype == checks.FP8 or spec.layout == "vectorized"
+
+
 def merge_rows(total_rows: int, multiple_of: int, target: Target) -> int:
     """Returns the fewest rows for each CTA of a merge that give an SM only a few CTAs."""
     sizes = [n for n in MERGE_ROWS if multiple_of % n == 0]
@@ -71,8 +78,10 @@ def unsupported_attention(options: Options, operands: Operands) -> str | None:
     if spec.dtype not in (dtype, checks.FP8):
         keys = "the cache" if paged else "k and v"
         return f"it needs {keys} in q's dtype ({dtype.name}) or FP8, not {spec.dtype.name}"
-    if spec.layout == "vectorized":
-        return 'it does not read the "vectorized" layout'
+    if spec.layout == "vectorized" and operands.selection is not None:
+        return 'it does not gather from the "vectorized" layout'
+    if spec.layout == "vectorized" and spec.value_dim == WIDE_VALUES:
+        return f'it reads the "vectorized" layout only up to a head size of {max(HEAD_DIMS)}'
     sizes = LATENT_SIZES if spec.is_latent else HEAD_SIZES
     if (spec.head_dim, spec.value_dim) not in sizes:
         names = "a width and value_dim" if spec.is_latent else "head sizes for K and V"

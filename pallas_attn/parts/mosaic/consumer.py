@@ -17,14 +17,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn.attention.call import Operands, Options
 from pallas_attn.attention.softmax import State
+from pallas_attn.parts.mosaic.capped_softmax import with_cap
+from pallas_attn.parts.mosaic.config import WGMMA_KEYS
 from pallas_attn.parts.mosaic.mask import Mask
 from pallas_attn.parts.mosaic.online_softmax import OnlineSoftmax, RowTotals, Running, Weighed
-from pallas_attn.parts.mosaic.queries import stage_queries
+from pallas_attn.parts.mosaic.queries import above_zero, stage_queries
 from pallas_attn.parts.mosaic.registers import WGMMA, WIDE, zeros
 from pallas_attn.parts.mosaic.source import TileSource
 from pallas_attn.parts.mosaic.stream import Stream, Tile
-
-_CHUNK = 64  # The fewest keys that a WGMMA takes from a swizzled tile.
 
 
 class SoFar(NamedTuple):
@@ -56,24 +56,32 @@ class Consumer:
         source: TileSource,
         q_smem: Any,
         fused: bool,
+        is_staged: bool = False,
+        meanwhile: Callable[[], None] = lambda: None,
         **fields: Any,
     ) -> Self:
-        """Loads the given rows of `refs.q`. `fused` asks for that form of the softmax."""
+        """Loads the given rows of `refs.q`. `fused` asks for that form of the softmax.
+
+        With `is_staged`, an earlier call has loaded them. Otherwise `meanwhile` runs as they load.
+        """
         interpret = options.target.interpret
-        fused = fused and options.soft_cap is None
         scale = source.score_scale(options.scale, refs.scale)
-        scale = stage_queries(
-            refs.q, rows, cls.q_layout, q_smem, scale, positive=fused, interpret=interpret
-        )
+        fused = fused and options.soft_cap is None
+        if not is_staged:
+            how: Any = {"positive": fused, "meanwhile": meanwhile, "interpret": interpret}
+            scale = stage_queries(refs.q, rows, cls.q_layout, q_smem, scale, **how)
+        elif fused:
+            scale = above_zero(scale)
         softmax = OnlineSoftmax(
             layout=cls.layout,
             scale=scale,
-            soft_cap=options.soft_cap,
             p_dtype=q_smem.dtype,
             has_unit=source.stream.has_token_scales("v"),
             fused=fused,
             interpret=interpret,
         )
+        if options.soft_cap is not None:
+            softmax = with_cap(softmax, options.soft_cap, options.spec.head_dim)
         return cls(source=source, q_smem=q_smem, softmax=softmax, **fields)
 
     @property
@@ -83,7 +91,7 @@ class Consumer:
 
     @property
     def _scores_shape(self) -> tuple[int, int]:
-        return self.q_smem.shape[0], self.stream.block_kv
+        return self.q_smem.shape[0], self.stream.block_kv - self.stream.spare_keys
 
     @property
     def _acc_shape(self) -> tuple[int, int]:
@@ -139,7 +147,7 @@ class Consumer:
         return scores
 
     def _multiply_keys(self, scores_ref: Any, q_smem: Any, k_smem: Any) -> None:
-        plgpu.wgmma(scores_ref, q_smem, k_smem.transpose((1, 0)))
+        plgpu.wgmma(scores_ref, q_smem, k_smem.at[: scores_ref.shape[1]].transpose((1, 0)))
 
     def logits(self, tile: Tile, scores: jax.Array) -> jax.Array:
         """Returns a tile's masked logits."""
@@ -169,9 +177,16 @@ class Consumer:
     def _multiply_values(self, acc_ref: Any, p: Any, v_smem: Any) -> None:
         # With no wait between the exponentials and these WGMMAs, ptxas overlaps one chunk's
         # WGMMA with the next one's exponentials.
-        for first in range(0, self.stream.block_kv, _CHUNK):
-            keys = slice(first, first + _CHUNK)
-            plgpu.wgmma(acc_ref, p[:, keys], v_smem.at[keys])
+        chunks = []
+        for first in range(0, self.stream.block_kv, WGMMA_KEYS):
+            keys = slice(first, first + WGMMA_KEYS)
+            chunks.append((p[:, keys], self.stream.by_key(v_smem, keys)))
+        if spare := self.stream.spare_keys:  # Taken last, this chunk would spill.
+            weights, values = chunks.pop()
+            padding = zeros((len(p), spare), WGMMA).astype(p.dtype)
+            chunks.insert(0, (jnp.concatenate([weights, padding], axis=1), values))
+        for weights, values in chunks:
+            plgpu.wgmma(acc_ref, weights, values)
 
     def finalize(self, so_far: SoFar, bad_page: jax.Array) -> State:
         """Returns the true state, or NaN after a `bad_page`."""

@@ -1,7 +1,8 @@
-"""The converter: the warpgroup that turns a stream's FP8 tiles into float16.
+"""The converter: the warpgroup that turns a stream's tiles into what WGMMA takes.
 
 Hopper cannot multiply FP8 by a 16-bit number. Converting to float16 is exact, and the one
 conversion that the hardware has. Scales stay off the tiles, and are applied to the scores and to P.
+Tiles of the vectorized layout are regrouped, whatever their dtype.
 """
 
 import functools
@@ -11,12 +12,13 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 from pallas_attn.core.integers import within
-from pallas_attn.parts.mosaic import registers
+from pallas_attn.parts.mosaic import registers, vectorized
 from pallas_attn.parts.mosaic.ring import Ring, swizzle_of, swizzled
 from pallas_attn.parts.mosaic.stream import (
-    PART_KEYS,
+    PART_ROWS,
     Slab,
     Stream,
     Tile,
@@ -26,49 +28,71 @@ from pallas_attn.parts.mosaic.stream import (
 )
 from pallas_attn.parts.mosaic.versions import store_small
 
+_REGROUPED_BYTES = 2**13  # At once: 16 registers for each thread.
+
 
 def declare(
-    slabs: tuple[Slab, ...], block_kv: int, num_stages: int, consumers: int
+    slabs: tuple[Slab, ...], block_kv: int, dtype: DTypeLike, num_stages: int, consumers: int
 ) -> tuple[Ring, ...]:
-    """Declares the rings of float16 tiles."""
+    """Declares the rings of converted tiles."""
 
     def ring(slab: Slab) -> Ring:
         # A WGMMA's operands share a swizzle, and P has only `block_kv` columns.
-        swizzle = swizzle_of(block_kv if slab.is_value else slab.width, jnp.float16)
-        tiles = swizzled((num_stages, block_kv, slab.width), jnp.float16, swizzle)
-        return Ring.declare(tiles, consumers=consumers)
+        swizzle = swizzle_of(block_kv if slab.is_value else slab.width, dtype)
+        shape = (slab.width, block_kv) if slab.is_turned else (block_kv, slab.width)
+        return Ring.declare(swizzled((num_stages, *shape), dtype, swizzle), consumers=consumers)
 
     return tuple(map(ring, slabs))
 
 
-def convert(stream: Stream, tile: Tile) -> None:
+def convert(stream: Stream, tile: Tile, *, interpret: bool) -> None:
     """Converts a tile, and prepares its scales."""
     most_elements = 2**12 if is_wide(stream.slabs) else 2**14  # What its registers hold.
+    regroups = stream.slabs[-1].is_turned
     rings = zip(stream.slabs, stream.buffers.loaded, stream.operands, strict=True)
     for slab, loaded, converted in rings:
-        fp8_smem = loaded.take(tile.step)
-        if tile.size * slab.width <= most_elements:
-            fp8 = plgpu.load(fp8_smem, layout=registers.CONVERTING)
-            fp16_smem, filled = converted.reserve(tile.step)
-            fp16_smem[...] = fp8.astype(jnp.float16)
+        raw_smem = loaded.take(tile.step)
+        if regroups:
+            tile_smem, filled = _regroup(raw_smem, converted, tile.step, interpret=interpret)
+        elif tile.size * slab.width <= most_elements:
+            fp8 = plgpu.load(raw_smem, layout=registers.CONVERTING)
+            tile_smem, filled = converted.reserve(tile.step)
+            tile_smem[...] = fp8.astype(jnp.float16)
         else:
-            fp16_smem, filled = converted.reserve(tile.step)
-            _convert_in_parts(fp8_smem, fp16_smem, most_elements)
+            tile_smem, filled = converted.reserve(tile.step)
+            _convert_in_parts(raw_smem, tile_smem, most_elements)
         if slab == stream.slabs[0]:
             _prepare_scales(stream, tile, loaded.stage(tile.step))
         if slab.is_value:
-            pl.when(tile.has_dead_keys())(functools.partial(clear_dead_values, tile, fp16_smem))
+            clear = functools.partial(clear_dead_values, tile, tile_smem, is_turned=slab.is_turned)
+            pl.when(tile.has_dead_keys())(clear)
         plgpu.commit_smem()
         plgpu.barrier_arrive(filled)
         loaded.free(tile.step)
 
 
+def _regroup(
+    raw_smem: Any, converted: Ring, step: jax.Array, *, interpret: bool
+) -> tuple[Any, Any]:
+    """Fills a stage from a vectorized tile. Returns it, and its barrier."""
+    _, num_rows, num_columns = converted.tiles_smem.shape
+    fitting = _REGROUPED_BYTES // (num_columns * raw_smem.dtype.itemsize)
+    at_once = max(fitting // PART_ROWS, 1) * PART_ROWS
+    for first in range(0, num_rows, at_once):
+        rows = range(num_rows)[first : first + at_once]
+        part = vectorized.load_rows(raw_smem, rows, num_columns, interpret=interpret)
+        if first == 0:
+            tile_smem, filled = converted.reserve(step)
+        tile_smem[rows.start : rows.stop] = part.astype(tile_smem.dtype)
+    return tile_smem, filled
+
+
 def _convert_in_parts(fp8_smem: Any, fp16_smem: Any, elements: int) -> None:
-    def convert_part(_: jax.Array, part: Any) -> None:
+    def convert_part(_: Any, part: Any) -> None:
         fp8 = plgpu.load(fp8_smem.at[part], layout=registers.CONVERTING)
         fp16_smem[part] = fp8.astype(jnp.float16)
 
-    width = min(elements // PART_KEYS, fp8_smem.shape[1])
+    width = min(elements // PART_ROWS, fp8_smem.shape[1])
     for_each_part(fp8_smem, width, convert_part)
 
 

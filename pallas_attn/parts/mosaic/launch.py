@@ -25,6 +25,7 @@ def launch(
     grid: dict[str, int],
     num_roles: int = 1,
     reduction_bytes: int = 0,
+    starts_early: bool = False,
     target: Target,
 ) -> Any:
     """Runs `body(input_refs, output_refs, scratch_refs)` on each warpgroup of each CTA.
@@ -32,12 +33,16 @@ def launch(
     Pallas's automatic barriers are off. A body that writes shared memory must order the write
     itself: with a `plgpu.Barrier` between warpgroups, and `plgpu.commit_smem` within one.
     A reduction across warps needs `reduction_bytes` of it: one register's worth for each thread.
+    With `starts_early`, the body begins with `await_previous_kernel` and `let_next_kernel_start`.
     """
     input_leaves, input_tree = jax.tree.flatten(inputs)
     output_types, output_tree = jax.tree.flatten(outputs)
     scratch_types, scratch_tree = jax.tree.flatten(scratch)
 
     def flat_body(*refs: Any) -> None:
+        if starts_early:
+            await_previous_kernel(interpret=target.interpret)
+            let_next_kernel_start(interpret=target.interpret)
         trees = jax.tree_util.treedef_tuple((input_tree, output_tree, scratch_tree))
         body(*jax.tree.unflatten(trees, refs))
 
@@ -60,6 +65,22 @@ def launch(
         interpret=_interpreter_params() if target.interpret else None,
     )
     return jax.tree.unflatten(output_tree, without_vmap_rule(kernel)(*input_leaves))
+
+
+def await_previous_kernel(*, interpret: bool) -> None:
+    """Makes this a dependent launch, which may start before the kernel before it has ended.
+
+    From here on, that kernel's writes are visible. Some thread must get here, or this kernel could
+    end first, and the next would not wait for both.
+    """
+    if not interpret:
+        plgpu.griddepcontrol_wait()
+
+
+def let_next_kernel_start(*, interpret: bool) -> None:
+    """Lets a dependent launch start, once every CTA has called this or ended."""
+    if not interpret:
+        plgpu.griddepcontrol_launch_dependents()
 
 
 def _interpreter_params() -> Any:

@@ -68,7 +68,7 @@ def _issue_both_and_await_scores(
 ) -> jax.Array:
     """Returns this tile's S, and leaves the previous tile's P V running."""
     keys, values = consumer.stream.operands
-    v_smem = values.tile(tile.step - 1)
+    v_smem = consumer.stream.by_key(values.tile(tile.step - 1))
     k_smem = keys.take(tile.step)
 
     def issue(scores_ref: Any) -> jax.Array:

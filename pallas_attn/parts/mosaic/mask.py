@@ -1,6 +1,9 @@
 """Hiding the keys of a tile that a query row does not see."""
 
 import dataclasses
+import functools
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,6 +15,7 @@ from pallas_attn.parts.mosaic.stream import Stream, Tile
 
 # In a WGMMA's result, these bits of a column's index come from the thread. The rest are constants.
 _THREAD_BITS = 0b110
+_PART_KEYS = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,37 +25,58 @@ class RangeMask:
     Attributes:
       visible: Each row's range. Its start is None if it is always 0.
       unmasked: A range of keys that all rows see. Tiles within it need no mask.
+      by_parts: Whether each edge is masked only in those parts of a tile that it crosses. That
+        pays where most tiles cross one.
     """
 
     visible: tuple[jax.Array | None, jax.Array]
     unmasked: tuple[jax.Array, jax.Array]
+    by_parts: bool = False
 
     def apply(self, tile: Tile, logits: jax.Array, layout: Any) -> jax.Array:
         """Returns the logits, with -inf for hidden keys."""
-        crosses_an_edge = tile.reaches_outside(*self.unmasked)
-        return lax.cond(crosses_an_edge, lambda: self._hide(tile, logits, layout), lambda: logits)
+        if not self.by_parts:
+            hide = functools.partial(_hide, tile.origin, layout, *self.visible)
+            return _only_if(tile.reaches_outside(*self.unmasked), hide, logits)
 
-    def _hide(self, tile: Tile, logits: jax.Array, layout: Any) -> jax.Array:
-        """Hides the keys outside each row's range.
-
-        A key is `origin + constant + thread_offset`. So `key < stop` is tested as
-        `constant < stop - origin - thread_offset`, whose left side needs no register.
-        """
         start, stop = self.visible
-        columns = iota(logits.shape, 1, layout)
+        parts = []
+        for first in range(0, logits.shape[1], _PART_KEYS):
+            origin = tile.origin + first
+            hide = functools.partial(_hide, origin, layout)
+            part = logits[:, first : first + _PART_KEYS]
+            part = _only_if(origin < self.unmasked[0], functools.partial(hide, start, None), part)
+            is_cut = origin + part.shape[1] > self.unmasked[1]
+            parts.append(_only_if(is_cut, functools.partial(hide, None, stop), part))
+        return jnp.concatenate(parts, axis=1)
 
-        def constant() -> jax.Array:
-            return columns & ~_THREAD_BITS
 
-        def limit(edge: jax.Array) -> jax.Array:
-            in_tile = spread(layout, edge - tile.origin, logits)
-            thread_offset = columns & _THREAD_BITS
-            return in_tile - thread_offset
+def _only_if(needed: jax.Array, hide: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    return lax.cond(needed, lambda: hide(x), lambda: x)
 
-        seen = constant() < limit(stop)
-        if start is not None:
-            seen &= constant() >= limit(start)
-        return jnp.where(seen, logits, -jnp.inf)
+
+def _hide(origin: jax.Array, layout: Any, start: Any, stop: Any, logits: jax.Array) -> jax.Array:
+    """Hides the keys outside each row's range. Either edge may be None.
+
+    A key is `origin + constant + thread_offset`. So `key < stop` is tested as
+    `constant < stop - origin - thread_offset`, whose left side needs no register.
+    """
+    columns = iota(logits.shape, 1, layout)
+
+    def constant() -> jax.Array:
+        return columns & ~_THREAD_BITS
+
+    def limit(edge: jax.Array) -> jax.Array:
+        in_tile = spread(layout, edge - origin, logits)
+        thread_offset = columns & _THREAD_BITS
+        return in_tile - thread_offset
+
+    tests = []
+    if stop is not None:
+        tests.append(constant() < limit(stop))
+    if start is not None:
+        tests.append(constant() >= limit(start))
+    return jnp.where(functools.reduce(operator.and_, tests), logits, -jnp.inf)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 With m a row's running maximum, l its running sum and O its running output:
 
-    X     = mask(cap(scale * S))       logits, and then a mask
+    X     = mask(scale * S)            logits, and then a mask
     m'    = max(m, max(X))             row_max
     P     = exp(X - m')                step
     alpha = exp(m - m')                step, as `rescale`
@@ -20,12 +20,11 @@ from jax import lax
 
 from pallas_attn.attention import softmax
 from pallas_attn.attention.softmax import FLOAT16_BOOST, LEAST_UNIT, LOG2E
-from pallas_attn.core import series
 from pallas_attn.parts.mosaic import lanes
 from pallas_attn.parts.mosaic.registers import WGMMA, load_per_column, per_row_of, spread
 
 # Up to this exponent, one multiply-add is as good as subtracting the maximum first.
-_FUSED_LIMIT = 128.0
+FUSED_LIMIT = 128.0
 
 
 class Running(NamedTuple):
@@ -60,18 +59,16 @@ class OnlineSoftmax:
     Attributes:
       layout: That of the scores.
       scale: What turns scores into logits, apart from per-token scales. One, or one per row.
-      soft_cap: The cap on logits, if any.
       p_dtype: That in which P will be multiplied.
       has_unit: Whether V has per-token scales.
       fused: Whether the scale waits until one multiply-add takes a score to its exponent, which
         saves two operations in six, or 4% on a prompt of 8192.
-        It needs a positive scale and no cap.
+        It needs a positive scale.
       interpret: Whether this runs in the interpreter.
     """
 
     layout: Any
     scale: Any
-    soft_cap: float | None
     p_dtype: Any
     has_unit: bool
     fused: bool
@@ -80,6 +77,11 @@ class OnlineSoftmax:
     @property
     def _boost(self) -> int:
         return FLOAT16_BOOST if self.p_dtype == jnp.float16 and not self.has_unit else 0
+
+    @property
+    def _gain(self) -> Any:
+        """What turns a difference of `logits` into a power of 2."""
+        return self.scale * LOG2E if self.fused else LOG2E
 
     def per_row(self, x: Any, like: jax.Array) -> Any:
         """Repeats one number for each row along it. One for all rows stays as it is."""
@@ -97,7 +99,7 @@ class OnlineSoftmax:
             scores *= load_per_column(self.layout, k_scales_smem, scores)
         if self.fused:
             return scores
-        return softmax.cap_logits(scores * self.per_row(self.scale, scores), self.soft_cap, _cap)
+        return scores * self.per_row(self.scale, scores)
 
     def row_max(self, logits: jax.Array, running: Running) -> jax.Array:
         """Returns each row's largest logit so far."""
@@ -115,10 +117,14 @@ class OnlineSoftmax:
         self, logits: jax.Array, row_max: jax.Array, running: Running, v_scales_smem: Any
     ) -> Weighed:
         """Weighs a tile's keys."""
+        p = jnp.exp2(self._exponents(logits, row_max, self._gain))
+        return self._add_weights(p, row_max, running, v_scales_smem)
+
+    def _add_weights(
+        self, p: jax.Array, row_max: jax.Array, running: Running, v_scales_smem: Any
+    ) -> Weighed:
         old_max, row_sum, compensation, unit = running
-        gain = self.scale * LOG2E if self.fused else LOG2E
-        p = jnp.exp2(self._exponents(logits, row_max, gain))
-        rescale = jnp.exp2((old_max - row_max) * gain)
+        rescale = jnp.exp2((old_max - row_max) * self._gain)
         row_sum *= rescale
         compensation *= rescale
         row_sum, compensation = softmax.kahan_add(row_sum, compensation, self._own_sums(p))
@@ -134,7 +140,7 @@ class OnlineSoftmax:
             return exponents + self._boost if self._boost else exponents
         # `logits * gain - row_max * gain` cancels if the maximum is large. Such a row has it
         # subtracted first, in a branch that most warps skip. The branch costs up to 3%.
-        large = jnp.abs(row_max * gain) > _FUSED_LIMIT
+        large = jnp.abs(row_max * gain) > FUSED_LIMIT
         subtracted = jnp.where(large, row_max, 0.0)
         needed = lanes.any_in_warp(large, interpret=self.interpret)
         logits = lax.cond(needed, lambda: logits - per_row(subtracted), lambda: logits)
@@ -170,12 +176,3 @@ class OnlineSoftmax:
             row_max = jnp.where(row_max == softmax.NO_LOGIT, row_max, row_max * self.scale)
         factor = unit if self.has_unit else v_scale * unboost
         return RowTotals(factor, row_max, jnp.where(bad_page, jnp.nan, row_sum * unboost))
-
-
-def _cap(logits: jax.Array, cap: float) -> jax.Array:
-    """Caps logits without the hardware's tanh, which has only 11 good bits."""
-    growth = jnp.exp2(logits * (2 * LOG2E / cap))
-    closed = cap - 2 * cap * jnp.square(lax.rsqrt(growth + 1))
-    # The closed form cancels near 0, where its error would grow with the cap.
-    square = jnp.square(logits * (1 / cap))
-    return jnp.where(square < 0.25, logits * series.evaluate(series.TANH, square), closed)

@@ -22,7 +22,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_attn.cache.layouts import CacheSpec
 from pallas_attn.cache.pools import Pools, pool_of, scale_of
 from pallas_attn.core import checks
-from pallas_attn.parts.mosaic import converter
+from pallas_attn.parts.mosaic import converter, vectorized
+from pallas_attn.parts.mosaic.config import needs_converter
 from pallas_attn.parts.mosaic.ring import Ring, swizzle_of, swizzled
 from pallas_attn.parts.mosaic.source import TileSource
 from pallas_attn.parts.mosaic.stream import (
@@ -48,6 +49,19 @@ class Copy(NamedTuple):
     bad: Any  # Whether the table named a page outside the pool.
 
 
+def as_copied(spec: CacheSpec, pools: Pools) -> Pools:
+    """Returns the pools in the shapes that a `PageSource` takes. Nothing moves."""
+    return vectorized.in_lines(spec, pools) if spec.layout == "vectorized" else pools
+
+
+def _keys_per_copy(spec: CacheSpec, alignment: int) -> int:
+    """A copy never crosses a page."""
+    size = math.gcd(spec.page_size, alignment)
+    if spec.axes("v")[-1] == "token":  # Then they make a row, which is swizzled.
+        return min(size, vectorized.LINE_BYTES // spec.dtype.itemsize)
+    return size
+
+
 def declare(
     spec: CacheSpec,
     pools: Pools,
@@ -57,23 +71,28 @@ def declare(
     num_stages: int,
     converted_stages: int,
     consumers: int = 1,
+    alignment: int | None = None,
 ) -> StreamBuffers:
-    """Declares a stream's buffers: `num_stages` tiles, and any float16 copies of them."""
-    quantized = spec.dtype == checks.FP8
-    copy_size = math.gcd(spec.page_size, block_kv)
+    """Declares a stream's buffers: `num_stages` tiles, and any converted copies of them."""
+    converts = needs_converter(spec)
+    copy_size = _keys_per_copy(spec, alignment or block_kv)
     copies = block_kv // copy_size
     scaled = scaled_sides(spec, pools)
 
     def loaded(slab: Slab) -> Ring:
         swizzle = swizzle_of(spec.stored_channels(slab.side), spec.dtype)
         stages = 1 if slab.single_stage else num_stages
+        tiles = swizzled((stages, block_kv, slab.width), spec.dtype, swizzle)
+        if spec.layout == "vectorized":
+            tiles = vectorized.declare_tiles(spec, slab.side, stages, copies, copy_size)
         return Ring.declare(
-            swizzled((stages, block_kv, slab.width), spec.dtype, swizzle),
+            tiles,
             arrivals=copies * (1 + len(scaled)) if slab == slabs[0] else copies,
-            consumers=1 if quantized else consumers,  # FP8 tiles go to the converter alone.
+            consumers=1 if converts else consumers,
         )
 
-    converted = converter.declare(slabs, block_kv, converted_stages, consumers)
+    dtype = jnp.float16 if spec.dtype == checks.FP8 else spec.dtype
+    converted = converter.declare(slabs, block_kv, dtype, converted_stages, consumers)
     raw_scales = plgpu.SMEM((num_stages, copies, max(copy_size, _MIN_COPY)), jnp.float32)
     scales = plgpu.SMEM((converted_stages + 1, block_kv), jnp.float32)
     # Step s writes record `s % records`. While a consumer reads that of a step that it has just
@@ -83,7 +102,7 @@ def declare(
     shares_copies = copies >= _WARPS and not is_wide(slabs)
     return StreamBuffers(
         loaded=tuple(map(loaded, slabs)),
-        converted=converted if quantized else None,
+        converted=converted if converts else None,
         raw_scales=dict.fromkeys(scaled, raw_scales),
         scales=dict.fromkeys(scaled, scales),
         bad_page=plgpu.SMEM((records, _WARPS if shares_copies else 1), jnp.int32),
@@ -103,8 +122,7 @@ class PageSource(TileSource):
 
     @property
     def _copy_size(self) -> int:
-        """The keys in a copy, which never crosses a page."""
-        return math.gcd(self.spec.page_size, self.stream.block_kv)
+        return _keys_per_copy(self.spec, self.stream.alignment or self.stream.block_kv)
 
     def _record(self, step: jax.Array) -> jax.Array:
         return lax.rem(step, self.stream.buffers.bad_page.shape[0])
@@ -190,9 +208,13 @@ class PageSource(TileSource):
         return Copy(index, page, lax.rem(key, spec.page_size), page != entry)
 
     def _in_pool(self, slab: Slab, copy: Copy) -> Any:
-        tokens = pl.ds(copy.offset, self._copy_size)
-        rows = self.spec.row_index(slab.side, copy.page, tokens, self.head)
-        return pool_of(self.pools_gmem, slab.side).at[(*self._layer_index, *rows, slab.channels)]
+        pool = pool_of(self.pools_gmem, slab.side)
+        if self.spec.layout == "vectorized":
+            tokens = vectorized.in_page(self.spec, slab.side, copy.offset, self._copy_size)
+            return pool.at[(*self._layer_index, copy.page, self.head, *tokens)]
+        run = pl.ds(copy.offset, self._copy_size)
+        *rows, _ = self.spec.row_index(slab.side, copy.page, run, self.head)
+        return pool.at[(*self._layer_index, *rows, slab.channels)]
 
     def _prefetch(self, slabs: list[Slab], copies: list[Copy]) -> None:
         for slab, copy in itertools.product(slabs, copies):
@@ -203,7 +225,8 @@ class PageSource(TileSource):
     def _start(self, number: int, copy: Copy, stage: jax.Array, barrier: Any) -> None:
         size = self._copy_size
         source = self._in_pool(self.stream.slabs[number], copy)
-        to = self.stream.buffers.loaded[number].tiles_smem.at[stage, pl.ds(copy.index * size, size)]
+        place = copy.index if self.spec.layout == "vectorized" else pl.ds(copy.index * size, size)
+        to = self.stream.buffers.loaded[number].tiles_smem.at[stage, place]
         plgpu.copy_gmem_to_smem(source, to, barrier)
         if number == 0:
             self._load_scales(copy.page, copy.offset, (stage, copy.index), barrier)

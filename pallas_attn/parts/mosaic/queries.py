@@ -28,11 +28,13 @@ def stage_queries(
     scale: Any,
     *,
     positive: bool,
+    meanwhile: Callable[[], None] = lambda: None,
     interpret: bool,
 ) -> Any:
     """Copies rows of q, or row 0 for negative ones. Returns what their scores need for `scale`.
 
-    With `positive`, the queries take the scale's sign, and the result is above 0.
+    With `positive`, the queries take the scale's sign, and the result is above 0. `meanwhile` runs
+    while the loads are on their way.
 
     bfloat16 queries meet an FP8 cache in float16. Multiplying each row by a power of two makes
     that exact, whatever its range, for every channel within 2^-28 of the row's largest.
@@ -49,7 +51,6 @@ def stage_queries(
     sign = None
     if positive and not (isinstance(scale, float) and scale > 0):
         sign = jnp.sign(scale).astype(q_gmem.dtype)
-        scale = jnp.abs(scale)
     inverse = None
     if q_gmem.dtype != q_smem.dtype:
         maxima = (jnp.abs(read(part)).max(axis=1) for part in range(len(parts)))
@@ -58,6 +59,8 @@ def stage_queries(
 
     for part, channels in enumerate(parts):
         q = read(part)
+        if part == 0:
+            meanwhile()
         if sign is not None:
             q *= sign
         if inverse is not None:
@@ -66,9 +69,11 @@ def stage_queries(
             plgpu.commit_smem()  # Every warp has finished with the last queries.
         q_smem[:, channels] = q.astype(q_smem.dtype)
     plgpu.commit_smem()
+    return above_zero(scale) if positive else scale
 
-    if not positive:
-        return scale
+
+def above_zero(scale: Any) -> Any:
+    """Returns the scale of queries that were staged with `positive`, and not converted."""
     if isinstance(scale, float):
-        return max(scale, FLOAT32_TINY)
-    return jnp.maximum(scale, FLOAT32_TINY)
+        return max(abs(scale), FLOAT32_TINY)
+    return jnp.maximum(jnp.abs(scale), FLOAT32_TINY)

@@ -49,10 +49,12 @@ def vector_layout(size: int) -> Any:
 ACROSS_LANES = vector_layout(32)  # Each warp has a copy.
 
 
-def matrix_layout(columns: int, lanes: int = 32, *, copied: bool = False) -> Any:
+def matrix_layout(
+    columns: int, lanes: int = 32, *, most_vector: int = 4, copied: bool = False
+) -> Any:
     """Deals each row's columns to `lanes` threads. Warps take rows in turn, or each has a copy."""
     rows = 32 // lanes
-    vector = min(columns // lanes, 4)
+    vector = min(columns // lanes, most_vector)
     tiles = (rows, lanes * vector), (vector,)
     if copied:
         return _tiled(tiles, (plgpu.Replicated(4),), (-3, -2))
@@ -75,14 +77,19 @@ def load_per_column(layout: Any, ref: Any, like: jax.Array) -> jax.Array:
     return plgpu.layout_cast(lax.broadcast_in_dim(row, like.shape, [1]), layout)
 
 
+def full(shape: tuple[int, ...], value: Any, layout: Any) -> jax.Array:
+    """Returns one float32 throughout an array of the given layout."""
+    return plgpu.layout_cast(jnp.full(shape, value, jnp.float32), layout)
+
+
 def zeros(shape: tuple[int, ...], layout: Any) -> jax.Array:
     """Returns float32 zeros in the given layout."""
-    return plgpu.layout_cast(jnp.zeros(shape, jnp.float32), layout)
+    return full(shape, 0.0, layout)
 
 
 def per_row_of(layout: Any, rows: int, value: float) -> jax.Array:
     """Returns the same float32 for each row of an array in the given layout."""
-    return plgpu.layout_cast(jnp.full(rows, value, jnp.float32), layout.reduce(1))
+    return full((rows,), value, layout.reduce(1))
 
 
 def empty_state(shape: tuple[int, ...], layout: Any) -> softmax.State:

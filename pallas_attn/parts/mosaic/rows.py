@@ -19,7 +19,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
 from pallas_attn.core.integers import ceil_div
-from pallas_attn.parts.mosaic.registers import ACROSS_LANES, WGMMA, WIDE, iota
+from pallas_attn.parts.mosaic.registers import ACROSS_LANES, WGMMA, WIDE, iota, vector_layout
 from pallas_attn.parts.mosaic.versions import READ_ONLY
 
 _LINE_BYTES = 128  # Of L2.
@@ -51,7 +51,7 @@ def gather_rows(
         signed = mgpu.utils.is_signed(ref.dtype)
         register = tiled.registers_element_type(memref.type.element_type)
         loaded = [
-            [_load(register, pointer) for pointer in _pointers(memref, row, columns, tiled)]
+            [load_register(register, pointer) for pointer in _pointers(memref, row, columns, tiled)]
             for row in own_rows(rows)
         ]
         values = np.empty(tiled.registers_shape(shape), dtype=object)
@@ -101,14 +101,16 @@ def scatter_rows(
     scatter(ref, rows, values)
 
 
-def read_in_each_warp(ref: Any, *, interpret: bool) -> tuple[jax.Array, jax.Array]:
-    """Returns indices up to a multiple of 32, and a vector's entries there, or else its last.
+def read_in_each_warp(
+    ref: Any, first: Any, count: int, *, interpret: bool
+) -> tuple[jax.Array, jax.Array]:
+    """Returns numbers up to a multiple of 32, and a vector's entries from `first` on, or its last.
 
     Each warp has its own copy of them, so that their sums need no shared memory.
     """
-    (size,) = ref.shape
-    index = iota((ceil_div(size, 32) * 32,), 0, ACROSS_LANES)
-    return index, gather_rows(ref, jnp.minimum(index, size - 1), ACROSS_LANES, interpret=interpret)
+    numbers = iota((ceil_div(count, 32) * 32,), 0, ACROSS_LANES)
+    index = jnp.minimum(numbers + first, ref.shape[0] - 1)
+    return numbers, gather_rows(ref, index, ACROSS_LANES, interpret=interpret)
 
 
 def prefetch_rows(ref: Any, rows: jax.Array, layout: Any, *, interpret: bool) -> None:
@@ -119,16 +121,37 @@ def prefetch_rows(ref: Any, rows: jax.Array, layout: Any, *, interpret: bool) ->
 
     @plgpu.inline_mgpu(arg_types=(READ_ONLY, layout))
     def prefetch(_: Any, memref: Any, rows: Any) -> None:
-        i8, i64 = map(ir.IntegerType.get_signless, (8, 64))
-        void = ir.Type.parse("!llvm.void")
+        i64 = ir.IntegerType.get_signless(64)
         for row in own_rows(rows):
             offset = arith.muli(arith.extui(i64, row), mgpu.c(row_bytes, i64))
-            first = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(memref), [offset], i8)
             for line in range(0, row_bytes, _LINE_BYTES):
-                pointer = mgpu.utils.getelementptr(first, [line], i8)
-                llvm.inline_asm(void, [pointer], "prefetch.L2 [$0];", "l", has_side_effects=True)
+                _prefetch_line(memref, offset, line)
 
     prefetch(ref, jnp.maximum(rows, 0))
+
+
+def prefetch_all(ref: Any, *, interpret: bool) -> None:
+    """Calls a small array into L2. That is safe even while another kernel writes it."""
+    if interpret:
+        return
+    num_lines = ceil_div(ref.size * ref.dtype.itemsize, _LINE_BYTES)
+    layout = vector_layout(128)
+    lines = jnp.minimum(iota((ceil_div(num_lines, 128) * 128,), 0, layout), num_lines - 1)
+
+    @plgpu.inline_mgpu(arg_types=(READ_ONLY, layout))
+    def prefetch(_: Any, memref: Any, offsets: Any) -> None:
+        for offset in own_rows(offsets):
+            _prefetch_line(memref, offset)
+
+    prefetch(ref, lines * _LINE_BYTES)
+
+
+def _prefetch_line(memref: Any, *byte_offsets: Any) -> None:
+    pointer = mgpu.utils.memref_ptr(memref)
+    for offset in byte_offsets:
+        pointer = mgpu.utils.getelementptr(pointer, [offset], ir.IntegerType.get_signless(8))
+    void = ir.Type.parse("!llvm.void")
+    llvm.inline_asm(void, [pointer], "prefetch.L2 [$0];", "l", has_side_effects=True)
 
 
 def _widen(values: Any) -> Any:
@@ -169,7 +192,8 @@ def own_rows(rows: Any) -> list[Any]:
     return [vector.extract(register, [], [0]) for register in rows.registers.flat]
 
 
-def _load(register: Any, pointer: Any) -> Any:
+def load_register(register: Any, pointer: Any) -> Any:
+    """Loads a vector of the given type."""
     if mgpu.utils.bitwidth(register.element_type) != 8:
         return llvm.load(register, pointer)
     as_bytes = ir.VectorType.get(register.shape, ir.IntegerType.get_signless(8))  # LLVM has no FP8.
@@ -197,10 +221,14 @@ def _pointers(memref: Any, row: Any, columns: range | None, layout: Any) -> Iter
         offset = arith.muli(offset, mgpu.c(_row_stride(memref), i64))
         offset = arith.addi(offset, arith.muli(lane, mgpu.c(size, i64)))
         steps = columns[::stride]
-    element = ir.IntegerType.get_signless(mgpu.utils.bitwidth(memref.type.element_type))
-    in_global_memory = ir.Type.parse("!llvm.ptr<1>")
-    first = mgpu.utils.getelementptr(mgpu.utils.memref_ptr(memref), [offset], element)
     for column in steps:
-        yield llvm.addrspacecast(
-            in_global_memory, mgpu.utils.getelementptr(first, [column], element)
-        )
+        yield global_pointer(memref, offset, column)
+
+
+def global_pointer(memref: Any, *offsets: Any) -> Any:
+    """Returns the address that lies so many elements into an array in global memory."""
+    element = ir.IntegerType.get_signless(mgpu.utils.bitwidth(memref.type.element_type))
+    pointer = mgpu.utils.memref_ptr(memref)
+    for offset in offsets:
+        pointer = mgpu.utils.getelementptr(pointer, [offset], element)
+    return llvm.addrspacecast(ir.Type.parse("!llvm.ptr<1>"), pointer)

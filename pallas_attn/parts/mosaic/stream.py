@@ -1,7 +1,8 @@
 """A stream of tiles in shared memory, and a consumer's view of it.
 
     16-bit cache:  source ----------------------> consumers
-    FP8 cache:     source --> converter --------> consumers
+    FP8, or the    source --> converter --------> consumers
+    vectorized layout
 
 A tile travels as a few slabs, each a run of its channels with a ring of its own. A slab is part of
 the keys, part of the values, or both, so a latent is loaded once:
@@ -28,7 +29,7 @@ from pallas_attn.core.integers import within
 from pallas_attn.parts.mosaic import registers
 from pallas_attn.parts.mosaic.ring import Ring, afresh
 
-PART_KEYS = 32  # The fewest that the converting layout takes.
+PART_ROWS = 32  # The fewest that the converting layout takes.
 
 
 class Tile(NamedTuple):
@@ -57,6 +58,7 @@ class Slab(NamedTuple):
     is_key: bool
     is_value: bool
     single_stage: bool = False
+    is_turned: bool = False  # Whether its tiles are `[channels, keys]`.
 
     @property
     def side(self) -> Side:
@@ -74,7 +76,11 @@ def cut_into_slabs(spec: CacheSpec, *, wide: bool) -> tuple[Slab, ...]:
 
     def parts(channels: int, *, is_key: bool, is_value: bool) -> list[Slab]:
         width = channels // 2 if wide else channels
-        return [Slab(first, width, is_key, is_value) for first in range(0, channels, width)]
+        turned = is_value and spec.layout == "vectorized"
+        return [
+            Slab(first, width, is_key, is_value, is_turned=turned)
+            for first in range(0, channels, width)
+        ]
 
     if not spec.is_latent:
         keys = parts(spec.head_dim, is_key=True, is_value=False)
@@ -96,8 +102,7 @@ def is_wide(slabs: tuple[Slab, ...]) -> bool:
 
 def scaled_sides(spec: CacheSpec, pools: Pools) -> list[Side]:
     """Returns the sides whose per-token scales are loaded. A latent's serve both."""
-    sides: list[Side] = ["k"] if spec.is_latent else ["k", "v"]
-    return [side for side in sides if spec.per_token(scale_of(pools, side))]
+    return [side for side in spec.sides if spec.per_token(scale_of(pools, side))]
 
 
 class StreamBuffers(NamedTuple):
@@ -119,16 +124,20 @@ class Stream:
       slabs: The parts of a tile.
       buffers: Their rings.
       shares_tiles: Whether several consumers read the same values.
+      alignment: What a tile's origin is a multiple of, if not its size.
+      spare_keys: The keys at a tile's end that get no score. They only fill P V's last WGMMA up.
     """
 
     slabs: tuple[Slab, ...]
     buffers: StreamBuffers
     shares_tiles: bool = False
+    alignment: int | None = None
+    spare_keys: int = 0
 
     @property
     def block_kv(self) -> int:
         """The keys in a tile."""
-        return int(self.buffers.loaded[0].tiles_smem.shape[1])
+        return int(self.operands[0].tiles_smem.shape[1])
 
     @property
     def operands(self) -> tuple[Ring, ...]:
@@ -167,6 +176,16 @@ class Stream:
 
         return self.for_wgmma(v_smem, tile)
 
+    def by_key(self, v_smem: Any, keys: slice = slice(None)) -> Any:
+        """Returns some of the values that `take_values` gave, as `[keys, channels]`."""
+        slab, _ = self.values[0]
+        return v_smem.at[:, keys].transpose((1, 0)) if slab.is_turned else v_smem.at[keys]
+
+    def by_channel(self, v_smem: Any) -> Any:
+        """Returns them all as `[channels, keys]`."""
+        slab, _ = self.values[0]
+        return v_smem if slab.is_turned else v_smem.transpose((1, 0))
+
     def for_wgmma(self, ref: Any, tile: Tile) -> Any:
         """Returns an operand of a tile's matmuls, in the form that takes the fewest registers."""
         many_descriptors = sum(slab.width for slab, _ in self.keys) > 256
@@ -198,24 +217,27 @@ class Stream:
         return lax.rem(tile.step, self.operands[0].num_stages + 1)
 
 
-def for_each_part(tile_smem: Any, width: int, visit: Callable[[jax.Array, Any], None]) -> None:
-    """Calls `visit` with the first key and the index of each part of `PART_KEYS` x `width`."""
-    keys, channels = tile_smem.shape
-    across = channels // width
+def for_each_part(
+    tile_smem: Any, width: int, visit: Callable[[tuple[jax.Array, jax.Array], Any], None]
+) -> None:
+    """Calls `visit` with the corner and the index of each part of `PART_ROWS` x `width`."""
+    rows, columns = tile_smem.shape
+    across = columns // width
 
-    @pl.loop(0, keys // PART_KEYS * across)
+    @pl.loop(0, rows // PART_ROWS * across)
     def _(i: jax.Array) -> None:
-        first_key = lax.div(i, across) * PART_KEYS
-        part = pl.ds(first_key, PART_KEYS), pl.ds(lax.rem(i, across) * width, width)
-        visit(first_key, part)
+        top = lax.div(i, across) * PART_ROWS
+        left = lax.rem(i, across) * width
+        visit((top, left), (pl.ds(top, PART_ROWS), pl.ds(left, width)))
 
 
-def clear_dead_values(tile: Tile, v_smem: Any) -> None:
+def clear_dead_values(tile: Tile, v_smem: Any, *, is_turned: bool = False) -> None:
     """A zero weight does not cancel a NaN, so values outside the live range become 0."""
+    axis = int(is_turned)
 
-    def clear(first_key: jax.Array, part: Any) -> None:
+    def clear(corner: tuple[jax.Array, jax.Array], part: Any) -> None:
         values = plgpu.load(v_smem.at[part], layout=registers.CONVERTING)
-        keys = tile.origin + first_key + registers.iota(values.shape, 0, registers.CONVERTING)
+        keys = tile.origin + corner[axis] + registers.iota(values.shape, axis, registers.CONVERTING)
         v_smem[part] = jnp.where(within(keys, tile.start, tile.stop), values, 0)
 
     for_each_part(v_smem, 64, clear)  # Small parts, since whoever clears has few registers.

@@ -83,7 +83,7 @@ class SwapABConsumer(Consumer):
         return p_smem, acc * load_per_column(WGMMA, rescale_smem, acc)
 
     def _multiply_values(self, acc_ref: Any, p: Any, v_smem: Any) -> None:
-        plgpu.wgmma(acc_ref, v_smem.transpose((1, 0)), p.transpose((1, 0)))
+        plgpu.wgmma(acc_ref, self.stream.by_channel(v_smem), p.transpose((1, 0)))
 
     def finalize(self, so_far: SoFar, bad_page: jax.Array) -> State:
         """Returns the true state, or NaN after a `bad_page`."""

@@ -60,8 +60,8 @@ def find(
 ) -> KeyAddresses:
     """Looks up the tile that starts at key `origin`. Only keys in `span` can be live."""
     page_size: tl.constexpr = static.spec.page_size
-    offsets = tl.arange(0, static.config.block_kv)
-    keys = origin + offsets
+    in_tile = tl.arange(0, static.config.block_kv)
+    keys = origin + in_tile
     first = 0
     live = within(keys, span.start, span.stop)
     if call.page_table is None:
@@ -81,7 +81,7 @@ def find(
             # Only two scalars change from tile to tile, which saves registers.
             page = tl.load(table + origin // page_size)
             first = origin % page_size
-            token = offsets
+            token = in_tile
         else:
             column = keys // page_size
             page = tl.load(table + column, column < static.table_shape[1], 0)
@@ -119,10 +119,10 @@ def load(
     strides: tl.constexpr = pool.strides
     channels = tl.arange(0, pool.block)
     pointer += strides.first + source.layer * strides.layer + source.head * strides.head
-    rows = _offsets(tile.token, strides.token)
+    rows = offsets(tile.token, strides.token)
     if len(tile.page.shape) == 0:
         runs = tile.first // pool.run  # Counted so, the compiler sees that they stay aligned.
-        pointer += tile.page * strides.page + runs * _offsets(pool.run, strides.token)
+        pointer += tile.page * strides.page + runs * offsets(pool.run, strides.token)
     else:
         rows += tile.page * strides.page
     wanted = tile.live
@@ -133,7 +133,7 @@ def load(
     mask = wanted[:, None]
     if pool.channels < pool.block:
         mask = mask & (channels < pool.channels)[None, :]
-    pointers = pointer + (rows[:, None] + _offsets(channels, strides.channel)[None, :])
+    pointers = pointer + (rows[:, None] + offsets(channels, strides.channel)[None, :])
     stored = tl.load(pointers, mask, 0)
     if stored.dtype == tl.uint8:
         stored = _convert_fp8(stored, static.options.target.converts_fp8)
@@ -158,12 +158,13 @@ def regroup(x: tl.tensor, static: tl.constexpr, undo: tl.constexpr = False) -> t
 
 
 @triton.jit
-def _offsets(index: tl.tensor, stride: tl.constexpr) -> tl.tensor:
+def offsets(index: tl.tensor, stride: tl.constexpr) -> tl.tensor:
+    """Returns how many elements along its axis each index lies."""
     if stride.vector == 1:
-        offsets = index * stride.outer
+        along = index * stride.outer
     else:
-        offsets = index // stride.vector * stride.outer + index % stride.vector
-    return offsets
+        along = index // stride.vector * stride.outer + index % stride.vector
+    return along
 
 
 @triton.jit
@@ -181,13 +182,19 @@ def _convert_fp8(stored: tl.tensor, in_hardware: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def first_scale(source: Source, page: tl.tensor, static: tl.constexpr) -> tl.tensor:
+    """Returns the place of a page's first per-token scale."""
+    page = source.layer * static.spec.num_pages + page
+    head = page * static.spec.num_kv_heads + source.head
+    return head * static.spec.page_size
+
+
+@triton.jit
 def token_scales(
     pointer: tl.tensor, source: Source, tile: KeyAddresses, static: tl.constexpr
 ) -> tl.tensor:
     """Returns a tile's per-token scales as a row. Those of dead keys are 0."""
-    page = source.layer * static.spec.num_pages + tile.page
-    head = page * static.spec.num_kv_heads + source.head
-    pointers = pointer + (head * static.spec.page_size + tile.first) + tile.token
+    pointers = pointer + (first_scale(source, tile.page, static) + tile.first) + tile.token
     if static.doubles_scales:
         twice = tl.load(pointers + tl.zeros((2, 1), tl.int32), tile.live[None, :], 0)
         scales, _ = tl.split(tl.trans(twice))

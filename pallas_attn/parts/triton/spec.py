@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import Any
 
 from pallas_attn.attention.call import Operands, Options, operand_dtype
 from pallas_attn.cache.layouts import CacheSpec, Side, Strides
@@ -84,25 +85,24 @@ class AttentionSpec:
         return 1 + self.config.prefetch * (1 + bool(self.table_shape) + bool(self.selected))
 
 
+def describe_pool(spec: CacheSpec, side: Side, scale: Any, *, in_runs: bool = False) -> PoolSpec:
+    """Describes one side of a cache. `in_runs` says whether its tokens are read in order."""
+    by_token = in_runs and spec.axes(side)[-1].startswith("token")
+    return PoolSpec(
+        spec.strides(side),
+        spec.channels(side),
+        scale_rank=None if scale is None else spec.scale_rank(scale),
+        scale_layers=scale is not None and bool(scale.shape and spec.layer_shape),
+        run=math.gcd(spec.page_size, spec.vector) if by_token else 1,
+    )
+
+
 def describe(options: Options, operands: Operands, config: TritonAttentionConfig) -> AttentionSpec:
     """Describes the kernel of a call."""
     spec = options.spec
-    cache = operands.cache
-
-    def pool(side: Side) -> PoolSpec:
-        scale = getattr(cache, f"{side}_scale")
-        strides = spec.strides(side)
-        by_token = spec.axes(side)[-1].startswith("token") and operands.selection is None
-        return PoolSpec(
-            strides,
-            spec.channels(side),
-            scale_rank=None if scale is None else spec.scale_rank(scale),
-            scale_layers=scale is not None and bool(scale.shape and spec.layer_shape),
-            run=math.gcd(spec.page_size, spec.vector) if by_token else 1,
-        )
-
-    k = pool("k")
-    v = pool("v")
+    in_runs = operands.selection is None
+    k = describe_pool(spec, "k", operands.cache.k_scale, in_runs=in_runs)
+    v = describe_pool(spec, "v", operands.cache.v_scale, in_runs=in_runs)
     rotary = None
     if spec.is_latent and k.channels > v.channels:
         strides = dataclasses.replace(k.strides, first=v.channels)

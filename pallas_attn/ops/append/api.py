@@ -1,20 +1,21 @@
-"""Writing new tokens into a paged cache."""
+"""`append_kv` and `append_latent`: they check a call and hand it to a back end."""
 
 import dataclasses
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from pallas_attn.cache.latent import LatentCache
 from pallas_attn.cache.layouts import CacheSpec, Side
 from pallas_attn.cache.paged import PagedKVCache
-from pallas_attn.cache.pools import Pools, check_layer, describe, pools_of, scale_of
-from pallas_attn.core import boundary, checks
+from pallas_attn.cache.pools import Cache, check_layer, describe, pools_of
+from pallas_attn.core import backends, boundary, checks
+from pallas_attn.core.backends import Backend
+from pallas_attn.ops.append import mosaic_config, triton_config, xla
+from pallas_attn.ops.append.call import AppendOperands, AppendOptions, Written, sort_arrays
 
-_FP8_MAX = float(jnp.finfo(checks.FP8).max)
+_RULES: backends.Rules = {"mosaic": mosaic_config, "triton": triton_config}
 _TRAIN_WITH = "keys and values in no cache"
-_MIN_SCALE = 2.0**-64  # Of a token, so that one of zeros can be divided by its scale.
 
 
 def append_kv(
@@ -24,6 +25,7 @@ def append_kv(
     slots: ArrayLike,
     *,
     layer: ArrayLike | None = None,
+    backend: Backend | None = None,
 ) -> PagedKVCache:
     """Returns the cache with N tokens written. Donate it under `jax.jit` to write in place.
 
@@ -38,6 +40,8 @@ def append_kv(
         The others must differ from each other; `check_slots` tests that.
       layer: The layer to write to, if the cache has a layer axis. It may be traced, and
         then a layer out of range writes nothing.
+      backend: "mosaic", "triton", "xla", or None for the fastest that can serve the call. All
+        store the same bytes.
 
     >>> import jax.numpy as jnp, pallas_attn as pa
     >>> cache = pa.PagedKVCache.zeros(4, 16, 1, 64, jnp.bfloat16)
@@ -53,13 +57,18 @@ def append_kv(
     for side, new in tokens.items():
         form = (len(slots), spec.num_kv_heads, spec.channels(side))
         checks.shape(side, new, form, why="slots, the cache's heads, its head size")
-    arrays = pools_of(cache), tokens, slots, check_layer(spec, layer)
-    written = boundary.call(_append, spec, *arrays, train_with=_TRAIN_WITH)
-    return dataclasses.replace(cache, **written)  # type: ignore[arg-type]
+    pools, scales = _append("append_kv", spec, cache, tokens, slots, layer, backend)
+    fields = pools | {f"{side}_scale": scale for side, scale in scales.items()}
+    return dataclasses.replace(cache, **fields)
 
 
 def append_latent(
-    cache: LatentCache, rows: ArrayLike, slots: ArrayLike, *, layer: ArrayLike | None = None
+    cache: LatentCache,
+    rows: ArrayLike,
+    slots: ArrayLike,
+    *,
+    layer: ArrayLike | None = None,
+    backend: Backend | None = None,
 ) -> LatentCache:
     """Returns the cache with N tokens written. Donate it under `jax.jit` to write in place.
 
@@ -70,7 +79,7 @@ def append_latent(
       cache: The cache to write to.
       rows: `[N, W]`, bfloat16, float16 or float32: each token's latent after its norm, and then
         its rotary key.
-      slots: As in `append_kv`, like `layer`.
+      slots: As in `append_kv`, like `layer` and `backend`.
 
     >>> import jax.numpy as jnp, pallas_attn as pa
     >>> cache = pa.LatentCache.zeros(4, 16, 576, jnp.bfloat16, value_dim=512)
@@ -84,41 +93,30 @@ def append_latent(
     rows = checks.floats("rows", rows)
     why = "slots, and the latent joined to the rotary key"
     checks.shape("rows", rows, (len(slots), spec.head_dim), why=why)
-    arrays = pools_of(cache), {"k": rows[:, None]}, slots, check_layer(spec, layer)
-    written = boundary.call(_append, spec, *arrays, train_with=_TRAIN_WITH)
-    return dataclasses.replace(cache, rows=written["k"], scale=written.get("k_scale", cache.scale))
+    pools, scales = _append("append_latent", spec, cache, {"k": rows}, slots, layer, backend)
+    return dataclasses.replace(cache, rows=pools["k"], scale=scales.get("k", cache.scale))
 
 
 def _append(
+    name: str,
     spec: CacheSpec,
-    cache: Pools,
+    cache: Cache,
     tokens: dict[Side, jax.Array],
     slots: jax.Array,
-    layer: tuple[jax.Array, ...],
-) -> dict[str, jax.Array]:
-    """Returns the fields of the pools that change."""
-    written: dict[str, jax.Array] = {}
-
-    def write(field: str, index: tuple[jax.Array, ...], values: jax.Array) -> None:
-        array = written.get(field, getattr(cache, field))
-        written[field] = array.at[index].set(values, mode="drop", wrap_negative_indices=False)
-
-    pages, offsets = divmod(slots, spec.page_size)
-    heads = jnp.arange(spec.num_kv_heads)
-    for side, new in tokens.items():
-        if (scales := scale_of(cache, side)) is not None:
-            new = new.astype(jnp.float32)
-            index = spec.scale_index(scales, layer, heads, pages[:, None], offsets[:, None])
-            if spec.per_token(scales):
-                # An infinite channel saturates, and must not make the scale infinite too.
-                largest = jnp.where(jnp.isinf(new), 0, jnp.abs(new)).max(axis=-1)
-                scale = jnp.maximum(largest / _FP8_MAX, _MIN_SCALE)
-                write(f"{side}_scale", index, scale)
-            else:
-                scale = scales[index]
-            new = jnp.where(new == 0, new, new / scale[..., None])  # A scale may be 0.
-        if spec.dtype == checks.FP8:
-            new = jnp.clip(new, -_FP8_MAX, _FP8_MAX)  # A plain cast turns 465 into NaN.
-        index = (*layer, *spec.token_index(side, pages, offsets))
-        write("k" if cache.v is None else side, index, new.astype(spec.dtype))
-    return written
+    layer: ArrayLike | None,
+    backend: Backend | None,
+) -> Written:
+    options = AppendOptions(spec, backends.current_target())
+    written, divisors = sort_arrays(spec, pools_of(cache))
+    operands = AppendOperands(tokens, slots, check_layer(spec, layer), divisors)
+    # XLA's scatter takes only a few launches more, which is not worth a warning.
+    reasons = backends.ask(_RULES, options, operands)
+    chosen = backends.choose(name, backend, options.target, reasons, warn=False)
+    if chosen == "xla" or not len(slots):
+        return boundary.call(xla.append, options, operands, written, train_with=_TRAIN_WITH)
+    config = backends.configure(backend, _RULES[chosen].choose(options, operands))
+    kernel = backends.load(chosen, beside=__name__).append
+    portable = (xla.append, options) if backend is None else None
+    return boundary.call(
+        kernel, (options, config), operands, written, train_with=_TRAIN_WITH, portable=portable
+    )

@@ -1,0 +1,159 @@
+"""Appending in Triton: one launch, which updates the pools and their scales in place.
+
+Grid: a CTA for each block of tokens and KV head.
+
+Timeline: load the slots, K and V, quantise them if the cache is FP8, and store them by strides.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import triton
+import triton.language as tl
+
+from pallas_attn.cache.layouts import CacheSpec, Side
+from pallas_attn.cache.pools import Pools
+from pallas_attn.core import checks
+from pallas_attn.core.integers import ceil_div
+from pallas_attn.ops.append import rule
+from pallas_attn.ops.append.call import AppendOperands, AppendOptions, Written
+from pallas_attn.ops.append.triton_config import TritonAppendConfig
+from pallas_attn.parts.triton import keys
+from pallas_attn.parts.triton.arithmetic import INF, find_layer, nan_where
+from pallas_attn.parts.triton.keys import Source
+from pallas_attn.parts.triton.launch import Launch
+from pallas_attn.parts.triton.spec import PoolSpec, describe_pool
+
+_FP8_MAX = tl.constexpr(rule.FP8_MAX)
+_LEAST_SCALE = tl.constexpr(rule.LEAST_SCALE)
+
+
+@dataclasses.dataclass(frozen=True)
+class _AppendKernel:
+    spec: CacheSpec
+    config: TritonAppendConfig
+    k: PoolSpec
+    v: PoolSpec
+    num_tokens: int
+
+
+class _Places(NamedTuple):
+    """Where a block of tokens goes."""
+
+    page: Any
+    token: Any
+    live: Any
+
+
+def append(
+    static: tuple[AppendOptions, TritonAppendConfig], operands: AppendOperands, cache: Written
+) -> Written:
+    """Returns the arrays with the tokens written."""
+    options, config = static
+    spec = options.spec
+    scales = cache.scales | operands.divisors
+    k, v = (describe_pool(spec, side, scales.get(side)) for side in ("k", "v"))
+    kernel = _AppendKernel(spec, config, k, v, len(operands.slots))
+    num_ctas = ceil_div(kernel.num_tokens, config.block_tokens) * spec.num_kv_heads
+    launch = Launch(append_tokens, kernel, num_ctas, options.target)
+
+    # Some GPUs have no FP8 type, so the kernel makes the bytes itself.
+    stored_as = jnp.uint8 if spec.dtype == checks.FP8 else spec.dtype
+    pools = jax.tree.map(lambda pool: pool.view(stored_as), cache.pools)
+    inputs = _as_pools(operands.tokens, operands.divisors), operands.slots, operands.layer
+    written = launch(inputs, _as_pools(pools, cache.scales))
+    return Written(
+        {side: getattr(written, side).view(spec.dtype) for side in cache.pools},
+        {side: getattr(written, f"{side}_scale") for side in cache.scales},
+    )
+
+
+def _as_pools(rows: dict[Side, Any], scales: dict[Side, Any]) -> Pools:
+    """Triton has no dictionaries."""
+    return Pools(rows["k"], rows.get("v"), scales.get("k"), scales.get("v"))
+
+
+@triton.jit
+def append_tokens(inputs: tl.tuple, cache: Pools, static: tl.constexpr) -> None:
+    """The kernel."""
+    new, slots, layer = inputs
+    spec: tl.constexpr = static.spec
+    head = tl.program_id(0) % spec.num_kv_heads
+    first_token = tl.program_id(0) // spec.num_kv_heads * static.config.block_tokens
+    tokens = first_token + tl.arange(0, static.config.block_tokens)
+    rows = tl.minimum(tokens, static.num_tokens - 1) * spec.num_kv_heads + head
+
+    slot = tl.load(slots + tokens, tokens < static.num_tokens, -1)
+    k = _load(new.k, rows, static.k)
+    if new.v is not None:
+        v = _load(new.v, rows, static.v)
+    layer, sound = find_layer(layer, spec.num_layers)
+
+    page = slot // spec.page_size
+    live = sound & (slot >= 0) & (page < spec.num_pages)
+    places = _Places(page.to(tl.int64), (slot % spec.page_size).to(tl.int64), live)
+    source = Source(0, 0, head.to(tl.int64), layer, sound)
+    _store(k, cache.k, cache.k_scale, new.k_scale, source, places, static.k, static)
+    if new.v is not None:
+        pool = cache.k if cache.v is None else cache.v
+        _store(v, pool, cache.v_scale, new.v_scale, source, places, static.v, static)
+
+
+@triton.jit
+def _load(pointer: tl.tensor, rows: tl.tensor, pool: tl.constexpr) -> tl.tensor:
+    channels = tl.arange(0, pool.block)[None, :]
+    pointers = pointer + rows.to(tl.int64)[:, None] * pool.channels + channels
+    return tl.load(pointers, channels < pool.channels, 0)
+
+
+@triton.jit
+def _store(
+    rows: tl.tensor,
+    pointer: tl.tensor,
+    scales: tl.tensor,
+    divisors: tl.tensor,
+    source: Source,
+    places: _Places,
+    pool: tl.constexpr,
+    static: tl.constexpr,
+) -> None:
+    if rows.dtype != pointer.dtype.element_ty:
+        rows = rows.to(tl.float32)
+    if scales is not None:
+        own = _token_scales(rows)
+        first = keys.first_scale(source, places.page, static)
+        tl.store(scales + first + places.token, own, places.live)
+        rows = tl.where(rows == 0, rows, rows / own[:, None])
+    elif divisors is not None:
+        rows = tl.where(rows == 0, rows, rows / keys.head_scale(divisors, source, pool, static))
+    if pointer.dtype.element_ty == tl.uint8:
+        rows = _fp8_bytes(rows)
+
+    strides: tl.constexpr = pool.strides
+    channels = tl.arange(0, pool.block)
+    pointer += strides.first + source.layer * strides.layer + source.head * strides.head
+    down = places.page * strides.page + keys.offsets(places.token, strides.token)
+    pointers = pointer + (down[:, None] + keys.offsets(channels, strides.channel)[None, :])
+    mask = places.live[:, None] & (channels < pool.channels)[None, :]
+    tl.store(pointers, rows.to(pointer.dtype.element_ty), mask)
+
+
+@triton.jit
+def _token_scales(rows: tl.tensor) -> tl.tensor:
+    """`rule.token_scales`. Sizes are compared as integers, since `tl.max` would drop a NaN."""
+    sizes = tl.where(tl.abs(rows) == INF, 0.0, tl.abs(rows))
+    largest = tl.max(sizes.to(tl.int32, bitcast=True), axis=1).to(tl.float32, bitcast=True)
+    return nan_where(largest != largest, tl.maximum(largest * (1 / _FP8_MAX), _LEAST_SCALE))
+
+
+@triton.jit
+def _fp8_bytes(rows: tl.tensor) -> tl.tensor:
+    """`rule.to_fp8`. It keeps 3 of float32's 23 bits, with ties to even, and a bias 120 lower."""
+    size = tl.minimum(tl.abs(rows), _FP8_MAX)
+    bits = size.to(tl.int32, bitcast=True)
+    normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3)
+    subnormal = (size + 2.0**14).to(tl.int32, bitcast=True) & 0xF  # The sum's last bit is 2^-9.
+    sign = rows.to(tl.int32, bitcast=True) >> 24 & 0x80
+    return tl.where(rows != rows, 0x7F, sign | tl.where(size < 2.0**-6, subnormal, normal))
