@@ -3,13 +3,16 @@
 A step feeds each running request its next token, and fills the rest of `max_tokens` with a chunk
 of prompt. So there are two programs, compiled once: `paged_prefill` for steps with a prompt in
 them, and `paged_decode` for the others.
+
+One step is always in flight: the next is queued before this one's tokens are read back, so the GPU
+never waits for the host. The next takes those tokens on the device.
 """
 
 import collections
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -38,10 +41,24 @@ class _Running:
     keys: list[bytes]  # Of its prompt's full pages.
     pages: list[int]
     length: int  # Its tokens that are in the cache, or will be after this step.
+    last_row: int = -1  # Its row in the last step that was queued.
+
+    @property
+    def position(self) -> int:
+        """Which token of the answer follows those tokens. It is negative in mid-prompt."""
+        return self.length - len(self.request.prompt)
 
     def next_tokens(self, room: int) -> list[int]:
-        prompt = self.request.prompt
-        return prompt[self.length : self.length + room] or self.request.answer[-1:]
+        """After the prompt, -1 - r stands for the token that row r of the last step chose."""
+        return self.request.prompt[self.length : self.length + room] or [-1 - self.last_row]
+
+
+class _Step(NamedTuple):
+    """A step that has been queued."""
+
+    answering: dict[int, _Running]  # By row.
+    tokens: jax.Array
+    logprobs: jax.Array
 
 
 class Engine:
@@ -72,13 +89,14 @@ class Engine:
         self.stats: collections.Counter[str] = collections.Counter()
         self._waiting: collections.deque[tuple[Request, list[bytes]]] = collections.deque()
         self._running: list[_Running] = []
-        for decoding in (False, True):  # The warm-up. An empty batch writes nothing.
-            self._run([], decoding=decoding)
+        self._in_flight = _Step({}, *jnp.zeros((2, max_requests), jnp.int32))
+        for decoding in (False, True, False):  # The warm-up. An empty batch writes nothing.
+            self._in_flight = self._queue([], decoding=decoding)
 
     @property
     def busy(self) -> bool:
         """Whether any request is running or waiting."""
-        return bool(self._running or self._waiting)
+        return bool(self._running or self._waiting or self._in_flight.answering)
 
     def submit(self, request: Request) -> None:
         """Queues a request, at any time between steps."""
@@ -94,23 +112,38 @@ class Engine:
         self._waiting.append((request, pages.prefix_keys(request.prompt, self.page_size)))
 
     def step(self) -> None:
-        """Runs the model once. Each request that has fed its whole prompt gets one more token."""
-        chunks = self._schedule()
-        chosen = self._run(chunks, decoding=all(len(chunk) == 1 for chunk in chunks))
-        self.stats.update(steps=1, fed=sum(map(len, chunks)))
-        for running, token, logprob in zip(list(self._running), *chosen, strict=False):
+        """Queues a run of the model, and hands out the tokens of the run before."""
+        earlier = self._in_flight
+        if chunks := self._schedule():
+            self._in_flight = self._queue(chunks, decoding=all(len(x) == 1 for x in chunks))
+            self.stats.update(steps=1, fed=sum(map(len, chunks)))
+        else:
+            self._in_flight = earlier._replace(answering={})
+        for running in self._in_flight.answering.values():
+            if running.position + 1 == running.request.max_new_tokens:
+                self._retire(running)
+        self._hand_out(earlier)
+
+    def _hand_out(self, step: _Step) -> None:
+        tokens, logprobs = (x.tolist() for x in (step.tokens, step.logprobs))
+        for row, running in step.answering.items():
             request = running.request
-            if running.length < len(request.prompt):
+            if request.done:  # Its end of text was read only after this step had been queued.
                 continue
-            request.answer.append(token)
-            request.logprobs.append(logprob)
+            request.answer.append(tokens[row])
+            request.logprobs.append(logprobs[row])
             self.stats["written"] += 1
             count = len(request.answer)
-            ended = count > len(request.forced) and token in np.ravel(self.config.eos_token_id)
-            if ended or count == request.max_new_tokens:
+            is_end = tokens[row] in np.ravel(self.config.eos_token_id)
+            if (is_end and count > len(request.forced)) or count == request.max_new_tokens:
                 request.done = True
-                self._running.remove(running)
-                self.allocator.release(running.pages)
+                self._retire(running)
+
+    def _retire(self, running: _Running) -> None:
+        """Frees a row and its pages. Steps run in order, so one in flight may still use them."""
+        if running in self._running:
+            self._running.remove(running)
+            self.allocator.release(running.pages)
 
     def _schedule(self) -> list[list[int]]:
         """Returns each running request's tokens for this step.
@@ -150,20 +183,22 @@ class Engine:
     def _pages_needed(self, request: Request) -> int:
         return -(-(len(request.prompt) + request.max_new_tokens - 1) // self.page_size)
 
-    def _run(self, chunks: list[list[int]], *, decoding: bool) -> list[list[Any]]:
-        """Pads the batch to its fixed shapes. Returns each row's next token, and its logprob."""
+    def _queue(self, chunks: list[list[int]], *, decoding: bool) -> _Step:
+        """Pads the batch to its fixed shapes, and starts the model on it."""
         table = np.full((self.max_requests, self.max_pages), -1, np.int32)
         q_lens, kv_lens, forced = np.zeros((3, self.max_requests), np.int32)
         for row, (running, chunk) in enumerate(zip(self._running, chunks, strict=True)):
             request = running.request
             table[row, : len(running.pages)] = running.pages
             q_lens[row], kv_lens[row] = len(chunk), running.length
-            forced[row] = next(iter(request.forced[len(request.answer) :]), -1)
+            forced[row] = next(iter(request.forced[max(running.position, 0) :]), -1)
+            running.last_row = row
         tokens = np.zeros(self.max_requests if decoding else self.max_tokens, np.int32)
         tokens[: q_lens.sum()] = [token for chunk in chunks for token in chunk]
         batch = table, tokens, None if decoding else q_lens, kv_lens, forced
-        self.cache, *chosen = _advance(self.config, self.weights, self.cache, *batch)
-        return [x.tolist() for x in chosen]
+        state = self.cache, self._in_flight.tokens
+        self.cache, *chosen = _advance(self.config, self.weights, *state, *batch)
+        return _Step({x.last_row: x for x in self._running if x.position >= 0}, *chosen)
 
 
 @functools.partial(jax.jit, static_argnames="config", donate_argnames="cache")
@@ -171,12 +206,17 @@ def _advance(
     config: llama.Config,
     weights: Weights,
     cache: pa.PagedKVCache,
+    last_chosen: jax.Array,
     table: jax.Array,
     tokens: jax.Array,
     q_lens: jax.Array | None,
     kv_lens: jax.Array,
     forced: jax.Array,
 ) -> tuple[pa.PagedKVCache, jax.Array, jax.Array]:
+    tokens = jnp.where(tokens < 0, last_chosen[-1 - tokens], tokens)
+    # Uploads may land at any address. These copies do not, so no layer's launch is recorded anew.
+    table = jnp.maximum(table, -1)
+    kv_lens = jnp.maximum(kv_lens, 0)
     if q_lens is None:
         logits, cache = llama.step(config, weights, cache, table, tokens, kv_lens)
     else:

@@ -138,7 +138,7 @@ def test_engine_and_rollout_agree_and_stop_at_the_end_of_text():
     while engine.busy:
         engine.step()
         lengths.append([len(request.answer) for request in requests])
-    assert lengths[:4] == [[1, 0], [2, 0], [3, 0], [4, 1]]  # A prompt holds up no answer.
+    assert lengths[:5] == [[0, 0], [1, 0], [2, 0], [3, 0], [4, 1]]  # No prompt holds an answer up.
     for request, answer in zip(requests, endless, strict=True):
         assert request.answer == answer[: [*answer, stop].index(stop) + 1]
 
