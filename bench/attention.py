@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, Literal
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -137,3 +138,16 @@ def cudnn_dense(dense: tuple[jax.Array, ...], **options: Any) -> jax.Array:
     """Runs cuDNN on the first three arrays: q, and keys and values that are already contiguous."""
     q, k, v = dense[:3]
     return jax.nn.dot_product_attention(q, k, v, implementation="cudnn", **options)
+
+
+def cudnn_paged(
+    q: jax.Array, k: jax.Array, v: jax.Array, table: jax.Array, q_lens: jax.Array, lens: jax.Array
+) -> Any:
+    """Runs cuDNN's paged attention, through JAX's private binding."""
+    from jax._src.cudnn import fused_attention_stablehlo as binding
+
+    table = table[:, None, :, None]
+    options: Any = {"scale": q.shape[3] ** -0.5, "mask_type": binding.MaskType.PADDING}
+    # Unlike cuDNN, this check wants exactly one page for each entry of the table.
+    with mock.patch.object(binding, "check_layout"):
+        return binding.paged_attention(q, k, v, q_lens, lens, table, table, **options)

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import functools
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -166,11 +166,5 @@ def _for_cudnn(inputs: Inputs) -> tuple[Inputs, jax.Array]:
 
 
 def _cudnn_paged(prepared: tuple[Inputs, jax.Array]) -> Any:
-    from jax._src.cudnn import fused_attention_stablehlo as cudnn
-
     (q, cache, table, lens), q_lens = prepared
-    table, v = table[:, None, :, None], cast(jax.Array, cache.v)
-    scale, mask = q.shape[3] ** -0.5, cudnn.MaskType.PADDING
-    return cudnn.paged_attention(
-        q, cache.k, v, q_lens, lens, table, table, scale=scale, mask_type=mask
-    )
+    return attention.cudnn_paged(q, cache.k, cache.v, table, q_lens, lens)

@@ -11,6 +11,7 @@ from bench.data import log_normal
 from bench.decode import Decode
 from bench.hybrid import DecodeLayer, KdaPrefill, MixedBatch, PackedConv
 from bench.kda import KdaDecode
+from bench.layer import Append, AttentionLayer
 from bench.prefill import Prefill
 from bench.sparse import Sparse
 
@@ -141,14 +142,7 @@ _BACKENDS: list[Case] = [
         _even(16, 4096, table_tokens=131072),
         _drafts(*[200000] * 20),
     ),
-    *_with_columns(
-        ("ours",),
-        _chunk(4096, 32768, vectorized="plain V"),
-        _chunk(4096, 32768, vectorized="transposed V"),
-        replace(_LONG_AND_SHORT, vectorized="plain V"),
-        replace(_LONG_AND_SHORT, vectorized="transposed V"),
-        replace(_wide_heads(16384), dtype=jnp.float32),
-    ),
+    *_with_columns(("ours",), replace(_wide_heads(16384), dtype=jnp.float32)),
     *_with_columns((*_KERNELS, "untuned xla"), _sparse(1), _sparse(16)),
     *_with_columns(_KERNELS, _sparse(32), _sparse(64), _top_2048(32, **_LLAMA)),
     *_with_columns(
@@ -228,11 +222,55 @@ _HYBRID: list[Case] = [
     ),
 ]
 
+_FP8: dict[str, Any] = {"fp8": "per-token scales"}
+_LAYER_TARGETS = {(1, 1024): (8.5, 9), (8, 2048): (29.5, 22), (64, 512): (52, 35)}
+_CAPPED = _long_prompt(heads=(32, 16), head_dim=128, soft_cap=50.0, target=260)
+_SHORT_WINDOW = Prefill(requests=((8192, 8192),), window=128, **_GPT_OSS)
+
+
+def _layer(size: int, keys: int, **fields: Any) -> AttentionLayer:
+    columns = ("ours", "any order", "backend=triton", "append in XLA", *FLOORS)
+    return AttentionLayer(lens=(keys,) * size, columns=columns, **_LLAMA, **fields)
+
+
+def _append(**fields: Any) -> Append:
+    columns = ("ours", "backend=triton", "untuned xla", *FLOORS)
+    return Append(tokens=8192, columns=columns, **_LLAMA, **fields)
+
+
+def _alone(*cases: Case) -> list[Case]:
+    return [replace(case, columns=("ours", *FLOORS)) for case in cases]
+
+
+# The whole attention layer, and the options and layouts that cost the most.
+_LAYER: list[Case] = [
+    *(_layer(*batch, target=bf16) for batch, (bf16, _) in _LAYER_TARGETS.items()),
+    *(_layer(*batch, target=fp8, **_FP8) for batch, (_, fp8) in _LAYER_TARGETS.items()),
+    _append(target=28),
+    _append(target=25, **_FP8),
+    _append(vectorized="plain V"),
+    _append(vectorized="transposed V", **_FP8),
+    *_alone(
+        _CAPPED,
+        replace(_CAPPED, logit_gain=16, target=None),
+        replace(_CAPPED, soft_cap=None, target=None),
+        replace(_SHORT_WINDOW, page_size=None, target=75),
+        _SHORT_WINDOW,
+        _chunk(4096, 32768, vectorized="plain V", target=2300),
+        _chunk(4096, 32768, vectorized="transposed V", target=2300),
+        replace(_LONG_AND_SHORT, vectorized="plain V", target=38),
+        replace(_LONG_AND_SHORT, vectorized="transposed V", target=38),
+        _even(16, 4096, vectorized="plain V"),
+        _even(512, 512),
+    ),
+]
+
 GROUPS = {
     "headline": _HEADLINE,
     "shapes": _SHAPES,
     "latent": _LATENT,
     "hybrid": _HYBRID,
+    "layer": _LAYER,
     "backends": _BACKENDS,
 }
 
@@ -252,4 +290,6 @@ SMALL: list[Case] = [
     KdaPrefill(size=2, tokens=100, heads=(2, 2), head_dim=128),
     PackedConv(size=2, tokens=10, heads=(1, 1), head_dim=64),
     DecodeLayer(size=2, heads=(1, 1), head_dim=64),
+    Append(tokens=32, **_LLAMA, **_FP8),
+    AttentionLayer(lens=(40, 40), **_LLAMA),
 ]

@@ -1,4 +1,4 @@
-"""Times a whole decode step of a Llama-3-8B-shaped model, with our attention and with XLA's."""
+"""Times a whole decode step of a Llama-3-8B-shaped model, with our attention and with its peers."""
 
 import argparse
 import concurrent.futures
@@ -8,9 +8,8 @@ import itertools
 import os
 import pathlib
 import statistics
-import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -18,26 +17,25 @@ import numpy as np
 from jax import lax
 
 import pallas_attn as pa
-from bench import checking, machine, tables
-from bench.attention import shuffled_table
+from bench import checking, clocks, floors, machine, tables
+from bench.attention import cudnn_paged, shuffled_table
 from examples import llama
 from examples.layers import Shapes, Weights
 
 LLAMA3_8B = llama.Config(128256, 4096, 14336, 32, 32, 8, rope_theta=5e5, tie_word_embeddings=False)
-BATCHES = {"64 x 4096": [4096] * 64, "32768 + 63 x 1024": [32768] + [1024] * 63}
+BATCHES = {
+    "1 x 1024": [1024],
+    "16 x 2048": [2048] * 16,
+    "64 x 4096": [4096] * 64,
+    "32768 + 63 x 1024": [32768] + [1024] * 63,
+}
 SMALL, SMALL_BATCHES = llama.Config(256, 128, 256, 2, 2, 1), {"100 + 3 x 40": [100, 40, 40, 40]}
 LAYERS = ("unrolled", "scan")
 
 _PAGE_SIZE = 16
 _VALUE_GAIN = 16  # An average of many values is small. This keeps it visible in the logits.
+_FLOOR_BYTES = 2**30  # Of the array whose read gives the bandwidth.
 _TOLERANCE = 0.05  # Relative L2 error of a request's logits, after every layer has rounded.
-
-
-def blockwise(table: jax.Array, lens: jax.Array) -> llama.Attend:
-    """This library's XLA back end, which groups requests by length."""
-    return lambda q, cache, layer: pa.paged_decode(
-        q, cache, table, lens, layer=layer, backend="xla"
-    )
 
 
 def gathered(table: jax.Array, lens: jax.Array) -> llama.Attend:
@@ -50,9 +48,20 @@ def gathered(table: jax.Array, lens: jax.Array) -> llama.Attend:
     return attend
 
 
+def in_cudnn(table: jax.Array, lens: jax.Array) -> llama.Attend:
+    """cuDNN's paged attention. It sees all layers as one pool, so that none is copied."""
+
+    def attend(q: jax.Array, cache: Any, layer: jax.Array | int) -> jax.Array:
+        k, v = (lax.collapse(pool, 0, 2) for pool in (cache.k, cache.v))
+        pages = table + layer * cache.num_pages
+        return cudnn_paged(q[:, None], k, v, pages, jnp.ones_like(lens), lens)[:, 0]
+
+    return attend
+
+
 ATTENTION: dict[str, Callable[[jax.Array, jax.Array], llama.Attend | None]] = {
     "ours": lambda table, lens: None,
-    "backend=xla": blockwise,
+    "cuDNN paged": in_cudnn,
     "XLA gather": gathered,
 }
 
@@ -96,6 +105,53 @@ class _Run:
     attention: str
 
 
+def _columns(layers: str) -> list[str]:
+    """The peers get the faster way through the layers."""
+    if layers == "scan":
+        return ["ours"]
+    return [x for x in ATTENTION if x != "cuDNN paged" or jax.default_backend() == "gpu"]
+
+
+class _Steps:
+    """Runs one program again and again, on the cache that it last returned."""
+
+    def __init__(self, program: Any, weights: Weights, cache: Any, inputs: Any) -> None:
+        self._step = lambda cache: program(weights, cache, *inputs)
+        self.logits, self.cache = self._step(cache)
+
+    def queued(self, times: int) -> None:
+        for _ in range(times):
+            self.logits, self.cache = self._step(self.cache)
+        self.logits.block_until_ready()
+
+    def awaited(self, times: int) -> None:
+        for _ in range(times):
+            self.queued(1)
+
+
+def _milliseconds(replay: Callable[[int], Any], repeats: int) -> float:
+    return round(statistics.median(clocks.replay_times({"": replay}, repeats)[""]) / 1e3, 2)
+
+
+def _bytes_per_ms(repeats: int) -> float:
+    """Measures how fast the card reads."""
+    floor = floors.read(_FLOOR_BYTES if jax.default_backend() == "gpu" else 2**22)
+    words = cast(Any, floor.prepare)(None)
+    read = jax.jit(floor.run)
+
+    def replay(times: int) -> None:
+        jax.block_until_ready([read(words) for _ in range(10 * times)])
+
+    return 10 * words.nbytes / _milliseconds(replay, repeats)
+
+
+def _least_bytes(config: llama.Config, weights: Weights, lens: list[int]) -> int:
+    """Counts the weights that a step multiplies by, and the live keys and values."""
+    unread = 0 if config.tie_word_embeddings else weights["embed"].nbytes
+    token_bytes = 4 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
+    return sum(x.nbytes for x in jax.tree.leaves(weights)) - unread + sum(lens) * token_bytes
+
+
 def measure(config: llama.Config, batches: dict[str, list[int]], repeats: int) -> list[Any]:
     """Returns a row for each batch and way through the layers."""
     pages = {name: -(-np.array(lens) // _PAGE_SIZE) for name, lens in batches.items()}
@@ -113,49 +169,50 @@ def measure(config: llama.Config, batches: dict[str, list[int]], repeats: int) -
         shapes = jax.eval_shape(lambda: (_weights(config, run.layers), make_cache()))
         return jax.jit(step, donate_argnums=1).lower(*shapes, *inputs[run.batch])
 
-    runs = list(itertools.starmap(_Run, itertools.product(batches, LAYERS, ATTENTION)))
+    runs = [_Run(b, x, attention) for b in batches for x in LAYERS for attention in _columns(x)]
     lowered = {run: build(run) for run in runs}
     # Ours go first and alone, so that XLA tunes the matmuls, which all share, on a quiet GPU.
     programs = {run: lowered.pop(run).compile() for run in runs if run.attention == "ours"}
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         programs |= zip(lowered, pool.map(lambda x: x.compile(), lowered.values()), strict=True)
 
+    rate = _bytes_per_ms(repeats)
     rows = []
     wanted: dict[str, jax.Array] = {}
     for layers in LAYERS:
         weights = _weights(config, layers)
         for batch in batches:
             cache, times = make_cache(), {}  # Anew, since a step overwrites the other batch's keys.
-            for attention in ATTENTION:
-                program, seconds = programs[_Run(batch, layers, attention)], []
-                for _ in range(repeats + 1):
-                    start = time.perf_counter()
-                    logits, cache = jax.block_until_ready(program(weights, cache, *inputs[batch]))
-                    seconds.append(time.perf_counter() - start)
-                if fault := checking.fault([logits], wanted.setdefault(batch, logits), _TOLERANCE):
+            for attention in _columns(layers):
+                program = programs[_Run(batch, layers, attention)]
+                steps = _Steps(program, weights, cache, inputs[batch])
+                want = wanted.setdefault(batch, steps.logits)
+                if fault := checking.fault([steps.logits], want, _TOLERANCE):
                     raise SystemExit(f"On {batch}, {layers}, {attention} {fault}.")
-                times[attention] = round(1e3 * statistics.median(seconds[1:]), 2)
+                is_slow = attention == "XLA gather"
+                times[attention] = _milliseconds(steps.queued, 1 if is_slow else repeats)
+                if attention == "ours":
+                    times["ours, awaited"] = _milliseconds(steps.awaited, repeats)
+                cache = steps.cache
+            times["floor"] = round(_least_bytes(config, weights, batches[batch]) / rate, 2)
             memory = programs[_Run(batch, layers, "ours")].memory_analysis()
             sizes = {"cache": cache.k.nbytes * 2, "reused": memory.alias_size_in_bytes}
             sizes["temporary"] = memory.temp_size_in_bytes
             rows.append({"batch": batch, "layers": layers, "ms": times, "bytes": sizes})
-            del cache
+            del cache, steps
         del weights
     return rows
 
 
 def render(results: dict[str, Any]) -> str:
     """Returns the table of whole decode steps."""
-    cells = []
-    for row in results["rows"]:
-        times = row["ms"]
-        best_xla = min(ms for name, ms in times.items() if name != "ours")
-        cells.append(
-            {"keys": row["batch"], "layers": row["layers"]}
-            | {name: f"{ms:.1f}" for name, ms in times.items()}
-            | {"speed-up": f"{best_xla / times['ours']:.1f}x"}
-            | {f"{name} MiB": f"{size / 2**20:.0f}" for name, size in row["bytes"].items()}
-        )
+    columns = dict.fromkeys(name for row in results["rows"] for name in row["ms"])
+    cells = [
+        {"keys": row["batch"], "layers": row["layers"]}
+        | {name: f"{row['ms'][name]:.1f}" if name in row["ms"] else "-" for name in columns}
+        | {f"{name} MiB": f"{size / 2**20:.0f}" for name, size in row["bytes"].items()}
+        for row in results["rows"]
+    ]
     heading = f"{results['device']}, {results['date']}, JAX {results['versions']['jax']}."
     return f"{heading} Milliseconds by the wall clock.\n\n{tables.table(cells)}\n"
 
@@ -170,7 +227,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")  # Weights and cache are 47 GiB.
     if not (on_gpu := jax.default_backend() == "gpu"):
         print("No GPU: running a tiny model on the XLA back end. Its times say nothing of a GPU.")
-    rows = measure(*((LLAMA3_8B, BATCHES) if on_gpu else (SMALL, SMALL_BATCHES)), repeats=10)
+    rows = measure(*((LLAMA3_8B, BATCHES) if on_gpu else (SMALL, SMALL_BATCHES)), repeats=5)
     results = machine.describe() | {"rows": rows}
     tables.save(results, args.out)
     print(f"{render(results)}\nWrote {args.out}")

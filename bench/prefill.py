@@ -30,10 +30,13 @@ class Prefill(attention.Attention):
 
     Attributes:
       requests: Pairs of (queries, keys).
+      logit_gain: The standard deviation of the logits.
     """
 
     requests: tuple[tuple[int, int], ...]
     window: int | None = None
+    soft_cap: float | None = None
+    logit_gain: float = 1.0
 
     @property
     def workload(self) -> str:
@@ -52,7 +55,14 @@ class Prefill(attention.Attention):
             words = f"1 prompt of {queries} tokens and {len(others)} decodes of {others[0][1]} keys"
         else:
             words = f"{queries} new tokens over {keys} keys"
-        return f"{words}, window {self.window}" if self.window else words
+        words += f", window {self.window}" if self.window else ""
+        words += f", soft cap {self.soft_cap:g}" if self.soft_cap else ""
+        return words + (f", logits {self.logit_gain:g} times as large" * (self.logit_gain != 1))
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Adds the mask and the cap."""
+        return super().options | {"window": self.window, "soft_cap": self.soft_cap}
 
     @property
     def _whole_prompts(self) -> bool:
@@ -81,7 +91,8 @@ class Prefill(attention.Attention):
         page_size = self.page_size or int(kv_lens.max())
         pages = -(-kv_lens // page_size)
         return Inputs(
-            normal(0, (int(q_lens.sum()), self.heads[0], self.head_dim), self.dtype),
+            normal(0, (int(q_lens.sum()), self.heads[0], self.head_dim), self.dtype)
+            * self.logit_gain,
             self.random_cache(int(pages.sum()), page_size),
             attention.shuffled_table(pages),
             jnp.int32(kv_lens),
@@ -104,19 +115,19 @@ class Prefill(attention.Attention):
 
         found: dict[str, Contender | str] = {"matmul": floors.matmul(self.flops)}
         if self.page_size is None:
-            found |= attention.ours(_dense, _padded, packed)
+            found |= attention.ours(functools.partial(_dense, **self.options), _padded, packed)
         else:
             found |= attention.ours(self._paged)
         if self.latent:
             found["FlashInfer"] = flashinfer.latent_contender(self, _latent_arrays)
-        if self.vectorized or self.latent or self.head_dim > 256:
+        if self.vectorized or self.latent or self.head_dim > 256 or self.soft_cap:
             return found
         if self.value_dim:
             found["FlashInfer"] = flashinfer.expanded_contender(_padded)
             return found
 
         found["FlashInfer"] = flashinfer.contender(_for_flashinfer, window=self.window)
-        if self._whole_prompts:
+        if self._whole_prompts and not self.window:
             run = _cudnn_padded if q_lens.min() < q_lens.max() else _cudnn
             found["cuDNN dense"] = attention.cudnn(run, _padded, packed)
             found["packed"] = Contender(_packed, functools.partial(_pack, live))
@@ -126,7 +137,7 @@ class Prefill(attention.Attention):
 
     def _paged(self, inputs: Inputs, **options: Any) -> jax.Array:
         options |= self.options
-        return pa.paged_prefill(*inputs, window=self.window, **options)
+        return pa.paged_prefill(*inputs, **options)
 
 
 def _gather(inputs: Inputs) -> tuple[jax.Array, jax.Array]:
