@@ -32,6 +32,7 @@ BATCHES = {
 SMALL, SMALL_BATCHES = llama.Config(256, 128, 256, 2, 2, 1), {"100 + 3 x 40": [100, 40, 40, 40]}
 LAYERS = ("unrolled", "scan")
 
+_CUDNN = "cuDNN paged"  # Its failure is reported, and any other stops the benchmark.
 _PAGE_SIZE = 16
 _VALUE_GAIN = 16  # An average of many values is small. This keeps it visible in the logits.
 _FLOOR_BYTES = 2**30  # Of the array whose read gives the bandwidth.
@@ -61,7 +62,7 @@ def in_cudnn(table: jax.Array, lens: jax.Array) -> llama.Attend:
 
 ATTENTION: dict[str, Callable[[jax.Array, jax.Array], llama.Attend | None]] = {
     "ours": lambda table, lens: None,
-    "cuDNN paged": in_cudnn,
+    _CUDNN: in_cudnn,
     "XLA gather": gathered,
 }
 
@@ -109,7 +110,7 @@ def _columns(layers: str) -> list[str]:
     """The peers get the faster way through the layers."""
     if layers == "scan":
         return ["ours"]
-    return [x for x in ATTENTION if x != "cuDNN paged" or jax.default_backend() == "gpu"]
+    return [x for x in ATTENTION if x != _CUDNN or jax.default_backend() == "gpu"]
 
 
 class _Steps:
@@ -152,54 +153,93 @@ def _least_bytes(config: llama.Config, weights: Weights, lens: list[int]) -> int
     return sum(x.nbytes for x in jax.tree.leaves(weights)) - unread + sum(lens) * token_bytes
 
 
+def _compile(lowered: dict[_Run, Any]) -> dict[_Run, Any]:
+    """Returns each program, or why cuDNN refused."""
+
+    def one(run: _Run) -> Any:
+        may_refuse = Exception if run.attention == _CUDNN else ()
+        try:
+            return lowered[run].compile()
+        except may_refuse as error:
+            return checking.refusal(error)
+
+    # Ours go first and alone, so that XLA tunes the matmuls, which all share, on a quiet GPU.
+    programs = {run: one(run) for run in lowered if run.attention == "ours"}
+    others = [run for run in lowered if run not in programs]
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        return programs | dict(zip(others, pool.map(one, others), strict=True))
+
+
+def _time_columns(
+    programs: dict[str, Any], weights: Weights, cache: Any, inputs: Any, want: Any, repeats: int
+) -> tuple[dict[str, Any], jax.Array]:
+    """Returns a row's times, and the logits that all gave. With no `want`, those are ours."""
+    times, not_run = {}, {}
+    for attention, program in programs.items():
+        if isinstance(program, str):
+            not_run[attention] = program
+            continue
+        steps = _Steps(program, weights, cache, inputs)
+        want = steps.logits if want is None else want
+        fault = checking.fault([steps.logits], want, _TOLERANCE)
+        if fault and attention != _CUDNN:
+            raise SystemExit(f"{attention} {fault}.")
+        if fault:
+            not_run[attention] = fault
+        else:
+            is_slow = attention == "XLA gather"
+            times[attention] = _milliseconds(steps.queued, 1 if is_slow else repeats)
+        if attention == "ours":
+            times["ours, awaited"] = _milliseconds(steps.awaited, repeats)
+        cache = steps.cache
+    return {"ms": times, "not_run": not_run}, want
+
+
+def _memory(program: Any, cache: pa.PagedKVCache) -> dict[str, int]:
+    analysis = program.memory_analysis()
+    return {
+        "cache": 2 * cache.k.nbytes,
+        "reused": analysis.alias_size_in_bytes,
+        "temporary": analysis.temp_size_in_bytes,
+    }
+
+
 def measure(config: llama.Config, batches: dict[str, list[int]], repeats: int) -> list[Any]:
     """Returns a row for each batch and way through the layers."""
     pages = {name: -(-np.array(lens) // _PAGE_SIZE) for name, lens in batches.items()}
-    make_cache = functools.partial(_cache, config, max(int(x.sum()) for x in pages.values()))
     inputs = {
         name: (shuffled_table(pages[name]), jnp.arange(len(lens)), jnp.array(lens))
         for name, lens in batches.items()
     }
 
-    def build(run: _Run) -> Any:
+    def make_cache(batch: str) -> pa.PagedKVCache:
+        return _cache(config, int(pages[batch].sum()))
+
+    def lower(run: _Run) -> Any:
         def step(weights: Weights, cache: Any, table: Any, tokens: Any, lens: Any) -> Any:
             attend = ATTENTION[run.attention](table, lens)
             return llama.step(config, weights, cache, table, tokens, lens, attend)
 
-        shapes = jax.eval_shape(lambda: (_weights(config, run.layers), make_cache()))
+        shapes = jax.eval_shape(lambda: (_weights(config, run.layers), make_cache(run.batch)))
         return jax.jit(step, donate_argnums=1).lower(*shapes, *inputs[run.batch])
 
     runs = [_Run(b, x, attention) for b in batches for x in LAYERS for attention in _columns(x)]
-    lowered = {run: build(run) for run in runs}
-    # Ours go first and alone, so that XLA tunes the matmuls, which all share, on a quiet GPU.
-    programs = {run: lowered.pop(run).compile() for run in runs if run.attention == "ours"}
-    with concurrent.futures.ThreadPoolExecutor(8) as pool:
-        programs |= zip(lowered, pool.map(lambda x: x.compile(), lowered.values()), strict=True)
+    programs = _compile({run: lower(run) for run in runs})
 
     rate = _bytes_per_ms(repeats)
     rows = []
-    wanted: dict[str, jax.Array] = {}
+    logits: dict[str, jax.Array] = {}
     for layers in LAYERS:
         weights = _weights(config, layers)
-        for batch in batches:
-            cache, times = make_cache(), {}  # Anew, since a step overwrites the other batch's keys.
-            for attention in _columns(layers):
-                program = programs[_Run(batch, layers, attention)]
-                steps = _Steps(program, weights, cache, inputs[batch])
-                want = wanted.setdefault(batch, steps.logits)
-                if fault := checking.fault([steps.logits], want, _TOLERANCE):
-                    raise SystemExit(f"On {batch}, {layers}, {attention} {fault}.")
-                is_slow = attention == "XLA gather"
-                times[attention] = _milliseconds(steps.queued, 1 if is_slow else repeats)
-                if attention == "ours":
-                    times["ours, awaited"] = _milliseconds(steps.awaited, repeats)
-                cache = steps.cache
-            times["floor"] = round(_least_bytes(config, weights, batches[batch]) / rate, 2)
-            memory = programs[_Run(batch, layers, "ours")].memory_analysis()
-            sizes = {"cache": cache.k.nbytes * 2, "reused": memory.alias_size_in_bytes}
-            sizes["temporary"] = memory.temp_size_in_bytes
-            rows.append({"batch": batch, "layers": layers, "ms": times, "bytes": sizes})
-            del cache, steps
+        for batch, lens in batches.items():
+            own = {x: programs[_Run(batch, layers, x)] for x in _columns(layers)}
+            cache = make_cache(batch)
+            row = {"batch": batch, "layers": layers, "bytes": _memory(own["ours"], cache)}
+            timed, logits[batch] = _time_columns(
+                own, weights, cache, inputs[batch], logits.get(batch), repeats
+            )
+            timed["ms"]["floor"] = round(_least_bytes(config, weights, lens) / rate, 2)
+            rows.append(row | timed)
         del weights
     return rows
 
@@ -214,7 +254,13 @@ def render(results: dict[str, Any]) -> str:
         for row in results["rows"]
     ]
     heading = f"{results['device']}, {results['date']}, JAX {results['versions']['jax']}."
-    return f"{heading} Milliseconds by the wall clock.\n\n{tables.table(cells)}\n"
+    reasons = [
+        f"\nNot run: on {row['batch']}, {name} {why.rstrip('.')}.\n"
+        for row in results["rows"]
+        for name, why in row.get("not_run", {}).items()
+    ]
+    table = tables.table(cells)
+    return f"{heading} Milliseconds by the wall clock.\n\n{table}\n{''.join(reasons)}"
 
 
 def main(argv: Sequence[str] | None = None) -> None:

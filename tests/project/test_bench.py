@@ -183,14 +183,18 @@ def test_a_peer_counts_with_its_fastest_right_setting(monkeypatch):
 
 @pytest.mark.usefixtures("default_numerics")
 def test_model_benchmark_notices_wrong_attention(monkeypatch):
-    monkeypatch.setattr(model, "ATTENTION", {x: model.ATTENTION[x] for x in ("ours", "XLA gather")})
-    monkeypatch.setattr(model, "LAYERS", ("unrolled",))
-    (row,) = model.measure(model.SMALL, model.SMALL_BATCHES, repeats=1)
-    assert min(row["ms"].values()) > 0
-
     def one_page_short(table, lens):
         return model.gathered(table, lens - 16)
 
+    monkeypatch.setattr(model, "LAYERS", ("unrolled",))
+    monkeypatch.setattr(model, "_columns", lambda layers: list(model.ATTENTION))
+    monkeypatch.setitem(model.ATTENTION, "cuDNN paged", one_page_short)
+    (row,) = model.measure(model.SMALL, model.SMALL_BATCHES, repeats=1)
+    assert list(row["ms"]) == ["ours", "ours, awaited", "XLA gather", "floor"]
+    assert min(row["ms"].values()) > 0
+    assert "wrong result" in row["not_run"]["cuDNN paged"]
+
+    monkeypatch.setattr(model, "_columns", lambda layers: ["ours", "XLA gather"])
     monkeypatch.setitem(model.ATTENTION, "XLA gather", one_page_short)
     with pytest.raises(SystemExit, match="XLA gather"):
         model.measure(model.SMALL, model.SMALL_BATCHES, repeats=1)
