@@ -63,6 +63,14 @@ def test_a_config_that_would_hang_or_be_wrong_is_refused(family, changes, says):
         traced(family, **changes)
 
 
+@pytest.mark.parametrize(("heads", "early_starts"), [((8, 2), 2), ((128, 1), 1)])
+def test_a_merge_of_several_row_blocks_holds_the_next_launch_back(heads, early_starts):
+    function, args = call_shapes.decode(2, 1, heads, 64, 16, BF16, BF16)
+    with backends.tracing_for(H100):
+        jaxpr = jax.make_jaxpr(functools.partial(function, backend="mosaic"))(*args)
+    assert str(jaxpr).count("griddepcontrol_launch_dependents") == early_starts
+
+
 def test_the_compile_check_reaches_every_prefill_config():
     tables = prefill_rule._PLAIN, prefill_rule._CAPPED, prefill_rule._CONVERTED
     tables += prefill_rule._LATENT, prefill_rule._LATENT_FP8

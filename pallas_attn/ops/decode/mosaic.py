@@ -39,7 +39,7 @@ from pallas_attn.attention.softmax import State
 from pallas_attn.cache.layouts import CacheSpec
 from pallas_attn.core.integers import cdiv, ceil_div
 from pallas_attn.ops.decode import splitting
-from pallas_attn.ops.decode.mosaic_config import MosaicDecodeConfig
+from pallas_attn.ops.decode.mosaic_config import MosaicDecodeConfig, next_starts_early
 from pallas_attn.ops.decode.mosaic_merge import merge_partials
 from pallas_attn.ops.decode.mosaic_plan import tabulate
 from pallas_attn.ops.decode.schedule import DecodeSchedule, DecodeSplit, StreamK, Tables
@@ -76,7 +76,15 @@ def decode(
     results = _attend(options, config, schedule, operands, tables)
     if results.partials is None:
         return results.out, results.lse
-    return merge_partials(options, schedule, tables, results, operands.sinks, operands.q.shape[2])
+    return merge_partials(
+        options,
+        schedule,
+        tables,
+        results,
+        operands.sinks,
+        num_q_heads=operands.q.shape[2],
+        next_starts_early=next_starts_early(options, operands),
+    )
 
 
 def _attend(

@@ -105,6 +105,8 @@ def merge_partials(
     results: Results,
     sinks: jax.Array | None,
     num_q_heads: int,
+    *,
+    next_starts_early: bool,
 ) -> tuple[jax.Array, jax.Array | None]:
     """Returns the output and log-sum-exp, with the split requests written in among the others."""
     _, rows, value_dim = results.out.shape
@@ -119,7 +121,8 @@ def merge_partials(
 
     def merge_splits(inputs: Any, outputs: tuple[Any, Any], warps_smem: State) -> None:
         tables, partials_gmem, sinks_gmem = inputs
-        let_next_kernel_start(interpret=options.target.interpret)
+        if next_starts_early:
+            let_next_kernel_start(interpret=options.target.interpret)
         number, place = divide(lax.axis_index("cta"), ctas_per_job)
         job = schedule.merge_job(tables, number, read_all)
         results_gmem = Results(*outputs, partials_gmem)
