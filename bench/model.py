@@ -257,7 +257,7 @@ def render(results: dict[str, Any]) -> str:
     reasons = [
         f"\nNot run: on {row['batch']}, {name} {why.rstrip('.')}.\n"
         for row in results["rows"]
-        for name, why in row.get("not_run", {}).items()
+        for name, why in row["not_run"].items()
     ]
     table = tables.table(cells)
     return f"{heading} Milliseconds by the wall clock.\n\n{table}\n{''.join(reasons)}"

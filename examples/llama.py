@@ -212,12 +212,8 @@ def _forward(
         heads = (len(x), -1, config.head_dim)
         q, k, v = (linear(h, w[f"self_attn.{name}_proj"]).reshape(heads) for name in "qkv")
 
-        q = layers.rotate(q, angles).astype(weights["embed"].dtype)
-        k = layers.rotate(k, angles)
-        # With q ready first, attention directly follows the append, and starts while that runs.
-        q, k = lax.optimization_barrier((q, k))
-        cache = pa.append_kv(cache, k, v, slots, layer=index)
-        attended = attend(q, cache, index)
+        cache = pa.append_kv(cache, layers.rotate(k, angles), v, slots, layer=index)
+        attended = attend(layers.rotate(q, angles).astype(weights["embed"].dtype), cache, index)
 
         x += linear(attended.reshape(len(x), -1), w["self_attn.o_proj"])
         return (x + layers.mlp(x, w, config.rms_norm_eps), cache), None
