@@ -143,6 +143,7 @@ def main():
     cases.add_part_flag(parser)
     args = parser.parse_args()
     calls = {name: call for name, call in cases.mosaic().items() if args.only in name}
+    is_whole = args.part.step == 1
     if not calls:
         parser.error(f"--only {args.only!r} matches none of {list(cases.mosaic())}.")
 
@@ -153,7 +154,7 @@ def main():
         row = f"JAX {jax.__version__}, {name}: {' and '.join(registers)} registers"
         print(row, *faults, sep="\n  ", flush=True)
         failed |= bool(faults)
-    if any("KDA prefill" in name for name in calls) and (faults := scratch_faults()):
+    if is_whole and any("KDA prefill" in name for name in calls) and (faults := scratch_faults()):
         sys.exit("\n".join(faults))
     if not notices_a_spill():
         sys.exit("The check missed a planted spill.")

@@ -31,7 +31,9 @@ def test_drawn_decode_matches_oracle_packed_and_split(kernel, name):
     assert_same_bits(problem.run(kernel, packed=False), problem.check(kernel))
 
 
-@pytest.mark.parametrize("name", leaving_to_gpu(PREFILL, "forks_in_float16", *GPU_PREFILL))
+@pytest.mark.parametrize(
+    "name", leaving_to_gpu(PREFILL, "forks_in_float16", "kimi_linear", *GPU_PREFILL)
+)
 def test_prefill_matches_oracle(backend, name):
     make_prompts(**(PREFILL | GPU_PREFILL)[name]).check(backend, variant=jax.jit)
 

@@ -27,7 +27,7 @@ def test_decode_matches_oracle(backend, name):
 
 
 @pytest.mark.parametrize(
-    "name", leaving_to_gpu(PREFILL, "heads_of_512", "keys_of_192", *GPU_PREFILL)
+    "name", leaving_to_gpu(PREFILL, "heads_of_512", "keys_of_192", "latent_of_256", *GPU_PREFILL)
 )
 def test_prefill_matches_oracle(backend, name):
     problem, call = (PREFILL | GPU_PREFILL)[name]

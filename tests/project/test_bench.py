@@ -182,19 +182,21 @@ def test_a_peer_counts_with_its_fastest_right_setting(monkeypatch):
 
 
 @pytest.mark.usefixtures("default_numerics")
-def test_model_benchmark_notices_wrong_attention(monkeypatch):
-    def one_page_short(table, lens):
-        return model.gathered(table, lens - 16)
-
+def test_model_benchmark_times_each_column(monkeypatch):
+    monkeypatch.setattr(model, "ATTENTION", {x: model.ATTENTION[x] for x in ("ours", "XLA gather")})
     monkeypatch.setattr(model, "LAYERS", ("unrolled",))
-    monkeypatch.setattr(model, "_columns", lambda layers: list(model.ATTENTION))
-    monkeypatch.setitem(model.ATTENTION, "cuDNN paged", one_page_short)
     (row,) = model.measure(model.SMALL, model.SMALL_BATCHES, repeats=1)
     assert list(row["ms"]) == ["ours", "ours, awaited", "XLA gather", "floor"]
     assert min(row["ms"].values()) > 0
-    assert "wrong result" in row["not_run"]["cuDNN paged"]
 
-    monkeypatch.setattr(model, "_columns", lambda layers: ["ours", "XLA gather"])
-    monkeypatch.setitem(model.ATTENTION, "XLA gather", one_page_short)
+
+def test_model_benchmark_reports_wrong_logits_from_cudnn_and_stops_on_others():
+    def row_with_a_wrong(column):
+        right, wrong = (lambda *_, x=x: (jnp.full((1, 4), x), None) for x in (1.0, 1.1))
+        return model._time_columns({"ours": right, column: wrong}, {}, None, (), None, 1)[0]
+
+    row = row_with_a_wrong("cuDNN paged")
+    assert "wrong result" in row["not_run"]["cuDNN paged"]
+    assert "cuDNN paged" not in row["ms"]
     with pytest.raises(SystemExit, match="XLA gather"):
-        model.measure(model.SMALL, model.SMALL_BATCHES, repeats=1)
+        row_with_a_wrong("XLA gather")

@@ -96,7 +96,7 @@ def llama3(tmp_path):
 
 
 @pytest.mark.parametrize("num_pages", [9, *on_gpu(64)])
-@pytest.mark.parametrize("dtype", [FP32, FP8, *on_gpu(BF16)])
+@pytest.mark.parametrize("dtype", [FP8, *on_gpu(FP32, BF16)])
 def test_scarce_pages_make_requests_wait_and_nothing_recompiles(llama3, dtype, num_pages):
     """The first request takes 8 pages, so with 9 the others reuse what it leaves."""
     engine, compiles = start(llama3, dtype, num_pages, max_requests=3, max_tokens=24), []
@@ -292,6 +292,7 @@ def test_hybrid_example_runs(monkeypatch, capsys):
     assert len(re.findall(r"\[(?:\d+, ){11}\d+\]", capsys.readouterr().out)) == 3
 
 
+@pytest.mark.gpu
 def test_right_drafts_give_the_same_answer_in_fewer_rounds(monkeypatch, capsys):
     small = qwen3_5.Config(layer_types=SHORT_STACK)
     monkeypatch.setattr(qwen3_5, "Config", lambda: small)

@@ -39,6 +39,11 @@ def test_self_check_interprets_nothing_unless_asked(monkeypatch, capsys):
 
 
 def test_self_check_notices_a_wrong_result(monkeypatch, capsys):
+    """One row meets each of the four faults, and the other two meet none."""
+    rows = {attention: (0, 1, 2, 4), hybrid: (1, 4)}
+    for family, numbers in rows.items():
+        kept = itertools.compress(family.checks(), [i in numbers for i in range(5)])
+        monkeypatch.setattr(family, "checks", lambda kept=kept: kept)
     decode = pa.paged_decode
     monkeypatch.setattr(
         pa, "paged_decode", lambda *args, **kw: decode(*args, **kw | {"scale": 0.2})
@@ -51,7 +56,7 @@ def test_self_check_notices_a_wrong_result(monkeypatch, capsys):
     monkeypatch.setattr(pa, "causal_conv", lambda x, w, *rest, **kw: conv(x, -w, *rest, **kw))
     monkeypatch.setattr(backends, "unavailable", lambda *_: "it is switched off")
     assert self_check.main([]) == 1
-    assert "12 checks FAILED" in capsys.readouterr().out
+    assert "4 checks FAILED" in capsys.readouterr().out
 
 
 def test_self_check_reaches_every_launch_that_writes_in_place(kernel, monkeypatch):
