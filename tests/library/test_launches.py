@@ -2,6 +2,7 @@
 
 import functools
 import time
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -28,6 +29,21 @@ def test_an_eager_call_is_one_program(call):
 def test_prefill_of_static_shapes_launches_no_planner(tokens):
     function, args = call_shapes.prefill(tokens, (32, 4), 64)
     assert lower_for_hopper(function, *args).count("@mosaic_gpu") == 1
+
+
+@needs_mosaic
+@pytest.mark.parametrize(("kv_heads", "ctas_that_fit"), [(8, 1), (256, 2)])
+def test_decode_ctas_share_an_sm_only_if_there_are_too_few(kv_heads, ctas_that_fit):
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    function, args = call_shapes.decode(5, 1, (kv_heads, kv_heads), 128, 16, BF16, BF16)
+    with mock.patch.object(plgpu, "kernel", wraps=plgpu.kernel) as kernel:
+        lower_for_hopper(function, *args)
+    scratch = kernel.call_args_list[0].kwargs["scratch_types"]
+    used = sum(
+        np.prod(x.shape) * np.dtype(x.dtype).itemsize for x in scratch if hasattr(x, "dtype")
+    )
+    assert min(228 * 1024 // (used + 1024), 2) == ctas_that_fit
 
 
 @pytest.mark.gpu

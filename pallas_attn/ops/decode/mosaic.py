@@ -17,7 +17,8 @@ the consumer's output: see `parts.mosaic.wide`.
 
 Shared memory, of 227 KiB: two stages each of K and V take 64 KiB, or 128 for 16-bit heads of 256.
 A converter adds 64 KiB of tiles, or up to 128 with overlap. Q takes up to 32. A latent of 576 takes
-136 to 144 for two stages and up to 72 for Q, and a head of 512 takes 128 for one stage.
+136 to 144 for two stages and up to 72 for Q, and a head of 512 takes 128 for one stage. Less than
+half of an SM's is padded to that.
 
 Registers, of 512: 256 each for the consumer and producer, or with a converter 256, 80 and 168. See
 `mosaic_config` for a wide CTA's.
@@ -25,6 +26,7 @@ Registers, of 512: 256 each for the consumer and producer, or with a converter 2
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -48,6 +50,7 @@ from pallas_attn.parts.mosaic.consumer import Consumer, SoFar
 from pallas_attn.parts.mosaic.converter import convert
 from pallas_attn.parts.mosaic.launch import (
     await_previous_kernel,
+    declare_padding,
     launch,
     let_next_kernel_start,
     run_roles,
@@ -106,7 +109,7 @@ def _attend(
     def paged_decode(inputs: tuple[Operands, Tables], results: Results, scratch: Any) -> None:
         refs, tables = inputs
         _start(refs, tables, interpret=options.target.interpret)
-        q_smem, swaps, mail, buffers = scratch
+        q_smem, swaps, mail, buffers, _ = scratch
         cta = _DecodeCta(
             options=options,
             config=config,
@@ -125,12 +128,16 @@ def _attend(
     rows = q_len * num_q_heads
     q = operands.q.reshape(size, rows, head_dim)
     row_blocks = ceil_div(rows // spec.num_kv_heads, config.block_q)
+    grid = {"worker": schedule.num_workers, "head": spec.num_kv_heads, "rows": row_blocks}
+    scratch = q_tile, swaps, mail, buffers
+    is_one_wave = math.prod(grid.values()) <= options.target.num_sms
+    padding = declare_padding(scratch) if is_one_wave else None
     return launch(
         paged_decode,
         (operands._replace(q=q, cache=pages.as_copied(spec, operands.cache)), tables),
         outputs=_declare_results(options, config, schedule, q),
-        scratch=(q_tile, swaps, mail, buffers),
-        grid={"worker": schedule.num_workers, "head": spec.num_kv_heads, "rows": row_blocks},
+        scratch=(*scratch, padding),
+        grid=grid,
         num_roles=len(shares.by_role),
         target=options.target,
     )

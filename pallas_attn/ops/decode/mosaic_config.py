@@ -127,10 +127,9 @@ def choose_paged(spec: CacheSpec, rows: int) -> MosaicDecodeConfig:
 def next_starts_early(options: Options, operands: Operands) -> bool:
     """Says whether the merge lets a dependent launch start before it ends, which gains 0.3 us.
 
-    Attention that starts beside a merge loses 2 to 3% with several blocks of rows, and 24% with
-    keys of 192.
+    With several blocks of rows, attention that starts beside a merge loses 1 to 3%.
     """
-    return splitting.group_rows(options, operands) <= WGMMA_M and options.spec.head_dim != 192
+    return splitting.group_rows(options, operands) <= WGMMA_M
 
 
 def _most_swapped_rows(spec: CacheSpec) -> int:

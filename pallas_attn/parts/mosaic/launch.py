@@ -1,10 +1,12 @@
 """Launching a kernel on pytrees."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -14,6 +16,8 @@ from pallas_attn.parts.mosaic.config import Registers, registers_at_launch
 from pallas_attn.parts.mosaic.versions import without_vmap_rule
 
 ROLE = "role"  # The axis that numbers a CTA's warpgroups.
+
+_HALF_OF_SMEM = 114 * 1024  # Of an SM's bytes. The driver adds 1 KiB to each CTA's.
 
 
 def launch(
@@ -65,6 +69,17 @@ def launch(
         interpret=_interpreter_params() if target.interpret else None,
     )
     return jax.tree.unflatten(output_tree, without_vmap_rule(kernel)(*input_leaves))
+
+
+def declare_padding(scratch: Any) -> Any:
+    """Declares the unused shared memory that keeps a second CTA off an SM, or returns None.
+
+    A dependent launch gets whatever room falls free first. Without padding, some SMs then run two
+    of its CTAs and others none.
+    """
+    buffers = [x for x in jax.tree.leaves(scratch) if not isinstance(x, plgpu.Barrier)]
+    used = sum(math.prod(x.shape) * jnp.dtype(x.dtype).itemsize for x in buffers)
+    return plgpu.SMEM((_HALF_OF_SMEM - used,), jnp.int8) if used < _HALF_OF_SMEM else None
 
 
 def await_previous_kernel(*, interpret: bool) -> None:
