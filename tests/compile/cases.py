@@ -190,8 +190,10 @@ _OTHER_PATHS = {
     "decode, vectorized": decode(48, 4, (16, 1), 256, 16, BF16, BF16, "vectorized"),
     "decode, vectorized, FP8": decode(48, 1, (8, 2), 64, 256, BF16, FP8, "vectorized"),
     **{
-        f"prefill, vectorized, D {size}": paged_prefill((8, 2), size, 64, BF16, BF16, "vectorized")
-        for size in HEAD_DIMS
+        f"prefill, vectorized, D {size}, cap {cap}": paged_prefill(
+            (8, 2), size, 64, BF16, BF16, "vectorized", **extras(8) | {"soft_cap": cap}
+        )
+        for size, cap in ((64, None), (64, 50.0), (128, None), (256, None))
     },
     "merge": merge(3, 8192, 32, 128),
     "merge, 512": merge(3, 8192, 32, 512),

@@ -19,7 +19,7 @@ Shared memory, of 227 KiB: 128 KiB of K and V tiles, or 96 to 192 with a cap, a 
 converter, and 8 KiB of Q for each consumer and 64 channels. Keys of 192 take 160, and a latent 120
 to 140.
 
-Registers, of 512: 160 to 256 for each consumer and 32 to 80 for the producer. See `mosaic_config`.
+Registers, of 512: 128 to 256 for each consumer and 32 to 80 for the producer. See `mosaic_config`.
 """
 
 import dataclasses

@@ -127,6 +127,25 @@ _CONVERTED = {
     512: dataclasses.replace(_WIDE_FP8, block_kv=32),
 }
 
+# 16-bit tiles are only regrouped, which takes few registers. Without a cap, that leaves enough for
+# a third consumer at head size 64, and for tiles of 128 keys at 128.
+_REGROUPED = _CONVERTED | {
+    64: MosaicPrefillConfig(
+        num_consumers=3,
+        block_kv=128,
+        num_stages=2,
+        registers=Registers(consumer=128, producer=40, converter=56),
+        overlap=False,
+    ),
+    128: MosaicPrefillConfig(
+        num_consumers=2,
+        block_kv=128,
+        num_stages=1,
+        registers=Registers(consumer=208, producer=40, converter=56),
+        overlap=False,
+    ),
+}
+
 # These go by the latent's size. Overlap would hold each tile for two steps.
 _LATENT = {256: dataclasses.replace(_HEADS_OF_256, num_stages=3, overlap=False), 512: _WIDE}
 _LATENT_FP8 = {
@@ -146,7 +165,8 @@ def choose(options: Options, operands: Operands, batch: PrefillBatch) -> MosaicP
     if spec.is_latent:
         config = (_LATENT_FP8 if spec.dtype == checks.FP8 else _LATENT)[spec.value_dim]
     elif needs_converter(spec):
-        config = _CONVERTED[spec.head_dim]
+        is_lean = spec.dtype != checks.FP8 and not options.soft_cap
+        config = (_REGROUPED if is_lean else _CONVERTED)[spec.head_dim]
     elif options.soft_cap:
         config = _CAPPED[spec.head_dim]
     elif spec.head_dim <= 128 and batch.window is not None and batch.window <= _MOST_SHORT_WINDOW:

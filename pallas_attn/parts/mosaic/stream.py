@@ -234,10 +234,12 @@ def for_each_part(
 def clear_dead_values(tile: Tile, v_smem: Any, *, is_turned: bool = False) -> None:
     """A zero weight does not cancel a NaN, so values outside the live range become 0."""
     axis = int(is_turned)
+    # A thread holds an index for each of its keys, so in a turned tile it takes only 8.
+    layout = registers.matrix_layout(64, 8, most_vector=8) if is_turned else registers.CONVERTING
 
     def clear(corner: tuple[jax.Array, jax.Array], part: Any) -> None:
-        values = plgpu.load(v_smem.at[part], layout=registers.CONVERTING)
-        keys = tile.origin + corner[axis] + registers.iota(values.shape, axis, registers.CONVERTING)
+        values = plgpu.load(v_smem.at[part], layout=layout)
+        keys = tile.origin + corner[axis] + registers.iota(values.shape, axis, layout)
         v_smem[part] = jnp.where(within(keys, tile.start, tile.stop), values, 0)
 
     for_each_part(v_smem, 64, clear)  # Small parts, since whoever clears has few registers.
