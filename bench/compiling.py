@@ -56,7 +56,8 @@ def compile_all(cases: Sequence[Case], baseline: pathlib.Path | None = None) -> 
                     continue
                 jobs[case, name] = pool.submit(_compile_column, case, name)
                 if baseline_pool and contender.role == "ours":
-                    jobs[case, BASELINE + name] = baseline_pool.submit(_compile_column, case, name)
+                    job = baseline_pool.submit(_compile_baseline, case, name)
+                    jobs[case, BASELINE + name] = job
         finished = concurrent.futures.as_completed(jobs.values())
         for job in tqdm(finished, desc="Compiling", total=len(jobs)):
             job.result()
@@ -130,6 +131,14 @@ def _compile_column(case: Case, name: str) -> dict[str, Any] | str:
     except may_refuse as error:
         return checking.refusal(error)
     return programs
+
+
+def _compile_baseline(case: Case, name: str) -> dict[str, Any] | str:
+    """Like `_compile_column`, for an older library, which may lack a function or an argument."""
+    try:
+        return _compile_column(case, name)
+    except (AttributeError, TypeError) as error:
+        return checking.refusal(error)
 
 
 def _serialize(lowered: jax.stages.Lowered, options: Any) -> Any:

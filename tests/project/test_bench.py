@@ -54,14 +54,26 @@ def test_benchmark_with_no_gpu_says_so_and_an_update_is_one_whole_run(tmp_path):
     assert columns == [["ours", "copy"], ["ours", "XLA gather", "read"]]
 
 
+def run_with_baseline(folder, sparse_decode):
+    """Runs a case beside a copy of the library in which that source replaces the function."""
+    library = shutil.copytree(pathlib.Path(pa.__file__).parent, folder / "pallas_attn")
+    with (library / "__init__.py").open("a") as file:
+        file.write(f"right = sparse_decode\nsparse_decode = {sparse_decode}")
+    cases = [dataclasses.replace(SPARSE, columns=("ours",))]
+    return runner.run(cases, compiling.compile_all(cases, baseline=folder))
+
+
 @no_gpu
 def test_a_baseline_runs_another_library_and_is_checked_too(tmp_path):
-    library = shutil.copytree(pathlib.Path(pa.__file__).parent, tmp_path / "pallas_attn")
-    with (library / "__init__.py").open("a") as file:
-        file.write("right = sparse_decode\nsparse_decode = lambda *x, **kw: 1.1 * right(*x, **kw)")
-    cases = [dataclasses.replace(SPARSE, columns=("ours",))]
     with pytest.raises(SystemExit, match="baseline ours gave a wrong result"):
-        runner.run(cases, compiling.compile_all(cases, baseline=tmp_path))
+        run_with_baseline(tmp_path, "lambda *x, **kw: 1.1 * right(*x, **kw)")
+
+
+@no_gpu
+def test_a_baseline_that_lacks_an_argument_is_left_out(tmp_path):
+    (row,) = run_with_baseline(tmp_path, "lambda q: q")
+    assert list(row["times"]) == ["ours"]
+    assert "argument" in row["not_run"]["baseline ours"]
 
 
 @pytest.mark.parametrize(
