@@ -193,7 +193,7 @@ _OTHER_PATHS = {
         f"prefill, vectorized, D {size}, cap {cap}": paged_prefill(
             (8, 2), size, 64, BF16, BF16, "vectorized", **extras(8) | {"soft_cap": cap}
         )
-        for size, cap in ((64, None), (64, 50.0), (128, None), (256, None))
+        for size, cap in ((64, None), (64, 50.0), (128, 50.0), (256, None))
     },
     "merge": merge(3, 8192, 32, 128),
     "merge, 512": merge(3, 8192, 32, 512),

@@ -105,6 +105,12 @@ GPU_CASES = dict(_drawn_cases()) | {
     for i, kind in enumerate(VECTORIZED_KINDS)
 }
 GPU_CASES |= {
+    f"vectorized_capped_{size}": case(
+        "paged", [(200, 2900), 131], layout="vectorized", head_dim=size, soft_cap=30.0, window=700
+    )
+    for size in (64, 128)
+}
+GPU_CASES |= {
     f"short_window_{form}_{window}": case(
         form,
         [(700, 2003), (1, 70), 131, (0, 9), (2, 0)],

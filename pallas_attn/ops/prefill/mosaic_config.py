@@ -127,24 +127,21 @@ _CONVERTED = {
     512: dataclasses.replace(_WIDE_FP8, block_kv=32),
 }
 
-# 16-bit tiles are only regrouped, which takes few registers. Without a cap, that leaves enough for
-# a third consumer at head size 64, and for tiles of 128 keys at 128.
-_REGROUPED = _CONVERTED | {
-    64: MosaicPrefillConfig(
-        num_consumers=3,
-        block_kv=128,
-        num_stages=2,
-        registers=Registers(consumer=128, producer=40, converter=56),
-        overlap=False,
-    ),
-    128: MosaicPrefillConfig(
-        num_consumers=2,
-        block_kv=128,
-        num_stages=1,
-        registers=Registers(consumer=208, producer=40, converter=56),
-        overlap=False,
-    ),
-}
+# 16-bit tiles are only regrouped, which takes few registers. Without overlap, that leaves enough
+# for tiles of 128 keys, and at head size 64 with no cap for a third consumer.
+_REGROUPED = MosaicPrefillConfig(
+    num_consumers=2,
+    block_kv=128,
+    num_stages=1,
+    registers=Registers(consumer=208, producer=40, converter=56),
+    overlap=False,
+)
+_REGROUPED_FOR_THREE = dataclasses.replace(
+    _REGROUPED,
+    num_consumers=3,
+    num_stages=2,
+    registers=Registers(consumer=128, producer=40, converter=56),
+)
 
 # These go by the latent's size. Overlap would hold each tile for two steps.
 _LATENT = {256: dataclasses.replace(_HEADS_OF_256, num_stages=3, overlap=False), 512: _WIDE}
@@ -165,8 +162,7 @@ def choose(options: Options, operands: Operands, batch: PrefillBatch) -> MosaicP
     if spec.is_latent:
         config = (_LATENT_FP8 if spec.dtype == checks.FP8 else _LATENT)[spec.value_dim]
     elif needs_converter(spec):
-        is_lean = spec.dtype != checks.FP8 and not options.soft_cap
-        config = (_REGROUPED if is_lean else _CONVERTED)[spec.head_dim]
+        config = _with_converter(options)
     elif options.soft_cap:
         config = _CAPPED[spec.head_dim]
     elif spec.head_dim <= 128 and batch.window is not None and batch.window <= _MOST_SHORT_WINDOW:
@@ -178,6 +174,13 @@ def choose(options: Options, operands: Operands, batch: PrefillBatch) -> MosaicP
         return config
     # A deep ring hides the start of an item. At the start of a launch it delays the queries.
     return dataclasses.replace(config, num_stages=min(config.num_stages, 2))
+
+
+def _with_converter(options: Options) -> MosaicPrefillConfig:
+    spec = options.spec
+    if spec.dtype == checks.FP8 or spec.head_dim > 128:
+        return _CONVERTED[spec.head_dim]
+    return _REGROUPED_FOR_THREE if spec.head_dim == 64 and not options.soft_cap else _REGROUPED
 
 
 def _for_short_window(head_dim: int, window: int, group: int) -> MosaicPrefillConfig:
