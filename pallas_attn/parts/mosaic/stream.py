@@ -234,10 +234,10 @@ def for_each_part(
 def clear_dead_values(tile: Tile, v_smem: Any, *, is_turned: bool = False) -> None:
     """A zero weight does not cancel a NaN, so values outside the live range become 0."""
     axis = int(is_turned)
-    layout = registers.CONVERTING  # After a conversion, a thread then reads only its own stores.
-    if is_turned:  # There it would hold the indices of 16 keys, and spill.
+    layout = registers.CONVERTING  # As a converter stores, so no thread reads another's stores.
+    if is_turned:  # In that layout, a thread would hold the indices of 16 keys, and spill.
         layout = registers.matrix_layout(64, 8, most_vector=8)
-        plgpu.commit_smem()
+        plgpu.commit_smem()  # The other threads' stores come first.
 
     def clear(corner: tuple[jax.Array, jax.Array], part: Any) -> None:
         values = plgpu.load(v_smem.at[part], layout=layout)
