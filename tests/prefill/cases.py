@@ -106,7 +106,12 @@ GPU_CASES = dict(_drawn_cases()) | {
 }
 GPU_CASES |= {
     f"vectorized_capped_{size}": case(
-        "paged", [(200, 2900), 131], layout="vectorized", head_dim=size, soft_cap=30.0, window=700
+        "paged",
+        [(200, 2900), 131],
+        layout="vectorized",
+        head_dim=size,
+        window=700,
+        call={"soft_cap": 30.0},
     )
     for size in (64, 128)
 }
