@@ -99,6 +99,8 @@ def _attend(
 ) -> Results:
     spec = options.spec
     size, q_len, num_q_heads, head_dim = operands.q.shape
+    rows = q_len * num_q_heads
+    row_blocks = ceil_div(rows // spec.num_kv_heads, config.block_q)
     q_tile = swizzled((config.block_q, head_dim), operand_dtype(spec, operands.q.dtype))
     slabs = cut_into_slabs(spec, wide=config.wide)
     buffers = _declare_stream(spec, config, operands, slabs)
@@ -109,6 +111,8 @@ def _attend(
     def paged_decode(inputs: tuple[Operands, Tables], results: Results, scratch: Any) -> None:
         refs, tables = inputs
         _start(refs, tables, interpret=options.target.interpret)
+        if config.merge_starts_early(row_blocks):  # Only now, since the merge reads the lengths.
+            let_next_kernel_start(interpret=options.target.interpret)
         q_smem, swaps, mail, buffers, _ = scratch
         cta = _DecodeCta(
             options=options,
@@ -125,9 +129,7 @@ def _attend(
         )
         run_roles(cta, shares)
 
-    rows = q_len * num_q_heads
     q = operands.q.reshape(size, rows, head_dim)
-    row_blocks = ceil_div(rows // spec.num_kv_heads, config.block_q)
     grid = {"worker": schedule.num_workers, "head": spec.num_kv_heads, "rows": row_blocks}
     scratch = q_tile, swaps, mail, buffers
     is_one_wave = math.prod(grid.values()) <= options.target.num_sms
@@ -150,7 +152,6 @@ def _start(refs: Operands, tables: Tables, *, interpret: bool) -> None:
         if ref is not None and ref.size <= _MOST_PREFETCHED_ENTRIES:
             pl.when(is_first)(functools.partial(prefetch_all, ref, interpret=interpret))
     await_previous_kernel(interpret=interpret)
-    let_next_kernel_start(interpret=interpret)  # Only now, since the merge reads the lengths.
 
 
 def _declare_results(

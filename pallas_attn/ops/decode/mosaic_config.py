@@ -72,6 +72,13 @@ class MosaicDecodeConfig:
         """Whether the queries swap places with the keys in each matmul."""
         return self.block_q < WGMMA_M
 
+    def merge_starts_early(self, row_blocks: int) -> bool:
+        """Says whether the merge starts while attention runs.
+
+        Beside it, wide CTAs that share their tiles with other blocks of rows lose up to 4%.
+        """
+        return not self.wide or row_blocks == 1
+
     def registers(self, *, converts: bool) -> Registers:
         """Returns each warpgroup's share, in a CTA with or without a converter."""
         if self.wide:

@@ -3,7 +3,7 @@
 Grid: a few CTAs for each merge job. A request's result is cut into patches, which the CTAs of all
 its jobs share. The more splits it has, the more jobs, and the smaller its patches.
 
-Timeline: this is a dependent launch, so one warpgroup finds its job while attention still runs. The
+Timeline: this is a dependent launch, so one warpgroup may find its job while attention runs. The
 lengths are safe to read, since attention has awaited whatever wrote them. A CTA with no patch exits
 at once, and makes room. The others await attention, and for each patch load up to 16 partial
 results at once, add and store.
