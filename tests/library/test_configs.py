@@ -63,9 +63,17 @@ def test_a_config_that_would_hang_or_be_wrong_is_refused(family, changes, says):
         traced(family, **changes)
 
 
-@pytest.mark.parametrize(("heads", "early_starts"), [((8, 2), 2), ((128, 1), 1)])
-def test_a_merge_of_several_row_blocks_holds_the_next_launch_back(heads, early_starts):
-    function, args = call_shapes.decode(2, 1, heads, 64, 16, BF16, BF16)
+@pytest.mark.parametrize(
+    ("heads", "head_dim", "layout", "early_starts"),
+    [
+        ((8, 2), 64, "NHD", 2),
+        ((128, 1), 64, "NHD", 1),
+        ((64, 1), (576, 512), "latent", 2),
+        ((128, 1), (576, 512), "latent", 0),
+    ],
+)
+def test_several_row_blocks_hold_later_launches_back(heads, head_dim, layout, early_starts):
+    function, args = call_shapes.decode(2, 1, heads, head_dim, 16, BF16, BF16, layout)
     with backends.tracing_for(H100):
         jaxpr = jax.make_jaxpr(functools.partial(function, backend="mosaic"))(*args)
     assert str(jaxpr).count("griddepcontrol_launch_dependents") == early_starts
@@ -78,6 +86,13 @@ def test_the_compile_check_reaches_every_prefill_config():
         config for _, config in cases.by_config("prefill") | cases.by_config("latent prefill")
     }
     assert {config for table in tables for config in table.values()} < reached
+
+
+def test_the_compile_check_reaches_the_configs_of_vectorized_prefill():
+    calls = [call for name, call in cases.mosaic().items() if "prefill, vectorized" in name]
+    with backends.tracing_for(H100):
+        reached = {call_shapes.config_of("mosaic", *call) for call in calls}
+    assert {prefill_rule._REGROUPED, prefill_rule._REGROUPED_FOR_THREE} <= reached
 
 
 def test_the_compile_check_gives_each_config_a_name_of_its_own():

@@ -46,18 +46,6 @@ def test_decode_ctas_share_an_sm_only_if_there_are_too_few(kv_heads, ctas_that_f
     assert min(228 * 1024 // (used + 1024), 2) == ctas_that_fit
 
 
-@needs_mosaic
-@pytest.mark.parametrize(("heads", "early_starts"), [(64, 2), (128, 0)])
-def test_nothing_starts_early_behind_several_blocks_of_latent_rows(heads, early_starts):
-    from jax.experimental.pallas import mosaic_gpu as plgpu
-
-    function, args = call_shapes.decode(5, 1, (heads, 1), (576, 512), 64, BF16, BF16, "latent")
-    name = "griddepcontrol_launch_dependents"
-    with mock.patch.object(plgpu, name, wraps=getattr(plgpu, name)) as let_start:
-        lower_for_hopper(function, *args)
-    assert let_start.call_count == early_starts
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("max_splits", [None, 4])
 @pytest.mark.parametrize("size", [257, 5000, 70000])
