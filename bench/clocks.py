@@ -17,6 +17,7 @@ import jax
 
 _CHAIN_ROUNDS = 9
 _BUSY_ROUNDS = 3
+_TRIES = 20  # Of one round. On a host with every core busy, one try in six fails.
 _MARGIN_SECONDS = 1e-3  # The profiler lines up the GPU's clock with the host's to well within this.
 _TURN = "turn of "
 _CPP_TYPES = re.compile("[<(]|(?<=[a-z])I[LN]")  # Where they start in a name, plain or mangled.
@@ -61,10 +62,21 @@ def replay_times(
     times: dict[str, list[float]] = {name: [] for name in replays}
     for name in _turns(replays, rounds):
         replays[name](2)  # Records CUDA graphs, and brings the card to this load's clock speed.
-        one = _seconds(replays[name], 1)
-        three = _seconds(replays[name], 3)
-        times[name].append(1e6 * (three - one) / 2)
+        times[name].append(1e6 * _seconds_of_one_more(name, replays[name]))
     return times
+
+
+def _seconds_of_one_more(name: str, replay: Callable[[int], Any]) -> float:
+    """Tries again if the host stalled, so that one replay took as long as three."""
+    for _ in range(_TRIES):
+        one = _seconds(replay, 1)
+        three = _seconds(replay, 3)
+        if three > one:
+            return (three - one) / 2
+    raise RuntimeError(
+        f"Three replays of {name} took no longer than one, in {_TRIES} tries. Stop the host's "
+        "other work, and check that a replay waits for its result."
+    )
 
 
 def _seconds(replay: Callable[[int], Any], times: int) -> float:

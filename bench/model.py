@@ -131,7 +131,8 @@ class _Steps:
 
 
 def _milliseconds(replay: Callable[[int], Any], repeats: int) -> float:
-    return round(statistics.median(clocks.replay_times({"": replay}, repeats)[""]) / 1e3, 2)
+    (times,) = clocks.replay_times({"a column": replay}, repeats).values()
+    return round(statistics.median(times) / 1e3, 2)
 
 
 def _bytes_per_ms(repeats: int) -> float:

@@ -35,6 +35,17 @@ no_gpu = pytest.mark.skipif(ON_GPU, reason="It runs the small cases")
 (SPARSE,) = (case for case in groups.SMALL if case.workload == "sparse decode")
 
 
+@pytest.fixture
+def replays_take_a_second(monkeypatch):
+    """Runs them, and gives a time that the machine's load cannot change."""
+
+    def seconds(replay, times):
+        replay(times)
+        return times
+
+    monkeypatch.setattr(clocks, "_seconds", seconds)
+
+
 @no_gpu
 def test_benchmark_with_no_gpu_says_so_and_an_update_is_one_whole_run(tmp_path):
     path = tmp_path / "run.json"
@@ -165,6 +176,19 @@ def test_contenders_take_turns_and_a_replays_start_is_left_out(monkeypatch):
     assert {tuple(names) for names in rounds} == {("a", "b"), ("b", "a")}
 
 
+@pytest.mark.parametrize("stalled", [8, 15])  # As long as the three replays, and longer.
+def test_a_round_in_which_the_host_stalled_is_taken_again(monkeypatch, stalled):
+    seconds = iter([stalled, 8, stalled, 8, 6, 8])  # One replay and three, in turn.
+    monkeypatch.setattr(clocks, "_seconds", lambda *_: next(seconds))
+    assert clocks.replay_times({"a": lambda _: None}, rounds=1) == {"a": [1e6]}
+
+
+def test_replays_that_take_no_time_are_refused(monkeypatch):
+    monkeypatch.setattr(clocks, "_seconds", lambda *_: 5)
+    with pytest.raises(RuntimeError, match="Three replays of idle took no longer than one"):
+        clocks.replay_times({"idle": lambda _: None})
+
+
 def test_a_peer_counts_with_its_fastest_right_setting(monkeypatch):
     want = np.ones((2, 64), np.float32)
 
@@ -193,15 +217,24 @@ def test_a_peer_counts_with_its_fastest_right_setting(monkeypatch):
     assert found["tried"]["no"] == "refused: no such kernel"
 
 
-@pytest.mark.usefixtures("default_numerics")
+@pytest.mark.usefixtures("default_numerics", "replays_take_a_second")
 def test_model_benchmark_times_each_column(monkeypatch):
     monkeypatch.setattr(model, "ATTENTION", {x: model.ATTENTION[x] for x in ("ours", "XLA gather")})
     monkeypatch.setattr(model, "LAYERS", ("unrolled",))
     (row,) = model.measure(model.SMALL, model.SMALL_BATCHES, repeats=1)
     assert list(row["ms"]) == ["ours", "ours, awaited", "XLA gather", "floor"]
-    assert min(row["ms"].values()) > 0
+
+    # A step reads bfloat16 weights, and 220 tokens in each layer. The floor's replay is ten reads.
+    config = model.SMALL
+    outer, layer = (
+        sum(map(np.prod, x.values())) for x in (config.outer_shapes, config.layer_shapes)
+    )
+    step_bytes = 2 * (outer + 2 * (layer + 220 * 2 * 64))
+    floor = 1000 * step_bytes / (10 * (2**30 if ON_GPU else 2**22))
+    assert list(row["ms"].values()) == [1000, 1000, 1000, round(floor, 2)]
 
 
+@pytest.mark.usefixtures("replays_take_a_second")
 def test_model_benchmark_reports_wrong_logits_from_cudnn_and_stops_on_others():
     def row_with_a_wrong(column):
         right, wrong = (lambda *_, x=x: (jnp.full((1, 4), x), None) for x in (1.0, 1.1))
