@@ -4,7 +4,8 @@ The names listed here and in `compat` are the whole public API. Every other subm
 """
 
 from pallas_attn import compat
-from pallas_attn.cache import LatentCache, PagedKVCache
+from pallas_attn.cache import LatentCache, PageAllocator, PagedKVCache
+from pallas_attn.cache.access import copy_slots, read_kv
 from pallas_attn.cache.slots import token_positions, token_slots
 from pallas_attn.context_parallel import context_parallel_decode, context_parallel_slots
 from pallas_attn.core.backends import FallbackWarning
@@ -25,6 +26,7 @@ __all__ = [
     "DecodePlan",
     "FallbackWarning",
     "LatentCache",
+    "PageAllocator",
     "PagedKVCache",
     "append_kv",
     "append_latent",
@@ -36,6 +38,7 @@ __all__ = [
     "compat",
     "context_parallel_decode",
     "context_parallel_slots",
+    "copy_slots",
     "kda_decode",
     "kda_packed_decode",
     "kda_packed_prefill",
@@ -45,6 +48,7 @@ __all__ = [
     "paged_prefill",
     "plan_decode",
     "prefill",
+    "read_kv",
     "sparse_decode",
     "token_positions",
     "token_slots",

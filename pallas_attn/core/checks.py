@@ -224,6 +224,17 @@ def flags(name: str, value: Any) -> jax.Array:
     return jnp.asarray(array.astype(bool))
 
 
+def booleans(name: str, value: Any) -> jax.Array:
+    """Returns a mask. Integers are refused, since they are likely to be meant as indices."""
+    array = _array(name, value)
+    if array.dtype != bool:
+        raise ValueError(
+            f"{name} must be a boolean mask, got {array.dtype.name}. For a list of indices, pass "
+            "jnp.isin(jnp.arange(B), indices)."
+        )
+    return jnp.asarray(array)
+
+
 def parameter(name: str, value: Any) -> jax.Array:
     """Like `float32`, but leaves a narrower dtype for the kernel to widen, which saves a launch."""
     array = _array(name, value)

@@ -12,8 +12,8 @@ from jax.typing import ArrayLike
 
 from pallas_attn.attention import softmax
 from pallas_attn.attention.call import Operands, Options
-from pallas_attn.cache.layouts import CacheSpec, Side
-from pallas_attn.cache.pools import pool_of, scale_of
+from pallas_attn.cache.access import read_tokens
+from pallas_attn.cache.layouts import CacheSpec
 from pallas_attn.core.integers import cdiv, within
 
 _MAX_BLOCK = 2048
@@ -73,8 +73,7 @@ def attend(
         found = within(slots // spec.page_size, 0, spec.num_pages)
         if operands.selection is not None:
             live &= found
-        k = _read(spec, operands, "k", slots, live)
-        v = k[..., : spec.value_dim] if spec.is_latent else _read(spec, operands, "v", slots, live)
+        k, v = read_tokens(spec, operands.cache, operands.layer, slots, live)
         scores = jnp.einsum("bthgd,bshd->bthgs", q, k, precision=lax.Precision.HIGHEST)
         logits = softmax.cap_logits(scores * scale, options.soft_cap, _cap)
         seen = within(keys[:, None], starts[..., None], stops[..., None]) & live[:, None]
@@ -123,17 +122,3 @@ def _cap(logits: jax.Array, cap: float) -> jax.Array:
     """Where tanh changes nothing it is left out, since the ratio may have underflowed to 0."""
     ratio = jnp.where(logits == 0, 0.0, logits * (1 / cap))  # XLA may fold scale / cap to infinity.
     return jnp.where(jnp.abs(ratio) < 2.0**-12, logits, cap * jnp.tanh(ratio))
-
-
-def _read(
-    spec: CacheSpec, operands: Operands, side: Side, slots: jax.Array, live: jax.Array
-) -> jax.Array:
-    """Gathers `[b, s, Hkv, D]` real values, with zeros where `live` is false."""
-    pages, offsets = divmod(slots.ravel(), spec.page_size)
-    index = (*operands.layer, *spec.token_index(side, pages, offsets))
-    values = pool_of(operands.cache, side).at[index].get(mode="clip").astype(jnp.float32)
-    if (scale := scale_of(operands.cache, side)) is not None:
-        heads = jnp.arange(spec.num_kv_heads)
-        index = spec.scale_index(scale, operands.layer, heads, pages[:, None], offsets[:, None])
-        values *= scale.at[index].get(mode="clip")[..., None]
-    return jnp.where(live[..., None, None], values.reshape(*slots.shape, *values.shape[1:]), 0)

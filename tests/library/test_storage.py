@@ -37,7 +37,8 @@ def reopened(exported):
 
 def test_these_are_all_the_public_pytrees():
     classes = [x for x in map(vars(pa).get, pa.__all__) if inspect.isclass(x)]
-    pytrees = {pa.PagedKVCache, pa.LatentCache, pa.DecodePlan}  # tests/latent/ stores the second.
+    pytrees = {pa.PagedKVCache, pa.DecodePlan}
+    pytrees |= {pa.LatentCache, pa.PageAllocator}  # tests/latent/ and tests/pages/ store these.
     assert {x for x in classes if not issubclass(x, Warning)} == pytrees
 
 

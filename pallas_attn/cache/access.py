@@ -1,0 +1,152 @@
+"""Reading and moving tokens by their slots, in any cache."""
+
+import dataclasses
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike, DTypeLike
+
+from pallas_attn.cache.latent import LatentCache
+from pallas_attn.cache.layouts import CacheSpec, Side
+from pallas_attn.cache.paged import PagedKVCache
+from pallas_attn.cache.pools import Cache, Pools, check_layer, describe, pool_of, pools_of, scale_of
+from pallas_attn.core import boundary, checks
+from pallas_attn.core.integers import within
+
+AnyCache = TypeVar("AnyCache", PagedKVCache, LatentCache)
+
+
+def read_kv(
+    cache: Cache,
+    slots: ArrayLike,
+    *,
+    dtype: DTypeLike | None = None,
+    layer: ArrayLike | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the keys and values of N tokens, with any scales applied.
+
+    Args:
+      cache: The cache to read.
+      slots: `[N]`, from `token_slots`. A slot that is negative or past the pool gives zeros.
+      dtype: bfloat16, float16 or float32. By default the cache's, or float32 for FP8.
+      layer: The layer to read, if the cache has a layer axis. It may be traced, and then a layer
+        out of range gives NaN.
+
+    Returns:
+      k and v, both `[N, Hkv, D]` in every layout. A `LatentCache` has one head: k is a token's
+      row, and v its first `value_dim` channels.
+
+    >>> import jax.numpy as jnp, pallas_attn as pa
+    >>> cache = pa.PagedKVCache.zeros(4, 16, 1, 64, jnp.bfloat16, layout="HND")
+    >>> cache = pa.append_kv(cache, jnp.ones((1, 1, 64)), jnp.full((1, 1, 64), 2.0), [35])
+    >>> [x[:, 0, 0].tolist() for x in pa.read_kv(cache, [35, -1])]
+    [[1.0, 0.0], [2.0, 0.0]]
+    """
+    spec = describe(cache)
+    slots = checks.integers("slots", slots, ("N",))
+    if dtype is None:
+        dtype = jnp.float32 if spec.dtype == checks.FP8 else spec.dtype
+    static = spec, checks.dtype_option("dtype", dtype, checks.FLOATS)
+    return boundary.call(_read_kv, static, pools_of(cache), check_layer(spec, layer), slots)
+
+
+def _read_kv(
+    static: tuple[CacheSpec, np.dtype], pools: Pools, layer: tuple[jax.Array, ...], slots: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    spec, dtype = static
+    live = _in_pool(spec, slots)
+    k, v = read_tokens(spec, pools, layer, slots, live)
+    for index in layer:
+        is_lost = (live & ~within(index, 0, spec.num_layers or 0))[:, None, None]
+        k, v = (jnp.where(is_lost, jnp.nan, x) for x in (k, v))
+    return k.astype(dtype), v.astype(dtype)
+
+
+def read_tokens(
+    spec: CacheSpec, pools: Pools, layer: tuple[jax.Array, ...], slots: jax.Array, live: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Gathers float32 keys and values of `[*slots.shape, Hkv, D]`, with zeros where not `live`."""
+
+    def read(side: Side) -> jax.Array:
+        index = _token_index(spec, side, layer, slots.ravel())
+        values = pool_of(pools, side).at[index].get(mode="clip").astype(jnp.float32)
+        if (scale := scale_of(pools, side)) is not None:
+            index = _scale_index(spec, scale, layer, slots.ravel())
+            values *= scale.at[index].get(mode="clip")[..., None]
+        shape = *slots.shape, spec.num_kv_heads, spec.channels(side)
+        return jnp.where(live[..., None, None], values.reshape(shape), 0)
+
+    k = read("k")
+    return k, k[..., : spec.value_dim] if spec.is_latent else read("v")
+
+
+def copy_slots(cache: AnyCache, src: ArrayLike, dst: ArrayLike) -> AnyCache:
+    """Returns the cache with N tokens copied. Donate it under `jax.jit` to copy in place.
+
+    The stored bytes move as they are, in every layer, with any per-token scales. All reads come
+    before all writes, so the two lists may overlap.
+
+    Args:
+      cache: The cache, of either kind.
+      src: `[N]` slots to read, such as those of `PageAllocator.fork`.
+      dst: `[N]` slots to write. A pair is skipped if either slot is negative or past the pool.
+        The others must differ from each other; `check_slots` tests that.
+
+    >>> import jax.numpy as jnp, pallas_attn as pa
+    >>> cache = pa.LatentCache(jnp.arange(4.0).reshape(2, 2, 1))
+    >>> pa.copy_slots(cache, [0, 1, -1], [1, 2, 3]).rows.ravel().tolist()
+    [0.0, 0.0, 1.0, 3.0]
+    """
+    spec = describe(cache)
+    src = checks.integers("src", src, ("N",))
+    dst = checks.integers("dst", dst, src.shape, why="one for each of src")
+    pools = pools_of(cache)
+    scales = {x: scale_of(pools, x) for x in spec.sides if spec.per_token(scale_of(pools, x))}
+    (k, v), scales = boundary.call(_copy_slots, spec, (pools.k, pools.v), scales, src, dst)
+    if isinstance(cache, LatentCache):
+        return dataclasses.replace(cache, rows=k, scale=scales.get("k", cache.scale))
+    return dataclasses.replace(cache, k=k, v=v, **{f"{x}_scale": scales[x] for x in scales})
+
+
+def _copy_slots(
+    spec: CacheSpec, pools: Any, scales: dict[Side, jax.Array], src: jax.Array, dst: jax.Array
+) -> Any:
+    dst = jnp.where(_in_pool(spec, src), dst, -1)
+
+    def copy_layer(layer: tuple[jax.Array, ...], arrays: Any) -> Any:
+        (k, v), scales = arrays
+        k = _move(k, *(_token_index(spec, "k", layer, x) for x in (src, dst)))
+        if v is not None:
+            v = _move(v, *(_token_index(spec, "v", layer, x) for x in (src, dst)))
+        elif not spec.is_latent:
+            k = _move(k, *(_token_index(spec, "v", layer, x) for x in (src, dst)))
+        return (k, v), {
+            side: _move(scale, *(_scale_index(spec, scale, layer, x) for x in (src, dst)))
+            for side, scale in scales.items()
+        }
+
+    if spec.num_layers is None:
+        return copy_layer((), (pools, scales))
+    # All layers at once would hold a gigabyte, to fork 512 rows of an 8B model.
+    return lax.fori_loop(0, spec.num_layers, lambda i, x: copy_layer((i,), x), (pools, scales))
+
+
+def _move(array: jax.Array, source: tuple[Any, ...], target: tuple[Any, ...]) -> jax.Array:
+    values = array.at[source].get(mode="clip")
+    return array.at[target].set(values, mode="drop", wrap_negative_indices=False)
+
+
+def _in_pool(spec: CacheSpec, slots: jax.Array) -> jax.Array:
+    return within(slots // spec.page_size, 0, spec.num_pages)
+
+
+def _token_index(spec: CacheSpec, side: Side, layer: tuple[Any, ...], slots: jax.Array) -> Any:
+    return *layer, *spec.token_index(side, *divmod(slots, spec.page_size))
+
+
+def _scale_index(spec: CacheSpec, scale: Any, layer: tuple[Any, ...], slots: jax.Array) -> Any:
+    heads = jnp.arange(spec.num_kv_heads)
+    return spec.scale_index(scale, layer, heads, *divmod(slots[:, None], spec.page_size))
