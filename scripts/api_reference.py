@@ -14,6 +14,7 @@ PAGE = pathlib.Path(__file__).parents[1] / "docs/api.md"
 
 _TOPICS = {
     "The cache": r"PagedKVCache.*|append_kv|LatentCache.*|append_latent|token_.*",
+    "Pages": r"PageAllocator.*|copy_slots|read_kv",
     "Decode": r"paged_decode|plan_decode|DecodePlan.*|sparse_decode|merge_states",
     "Prefill": r"paged_prefill|prefill",
     "Hybrid layers": r"causal_conv|kda_.*",
@@ -41,7 +42,7 @@ def signature(name: str, value: Any) -> str:
     is_cache = value in (pa.PagedKVCache, pa.LatentCache)
     if isinstance(value, property) or (inspect.isclass(value) and not is_cache):
         return name
-    parameters = inspect.signature(value).parameters.values()
+    parameters = [p for p in inspect.signature(value).parameters.values() if p.name != "self"]
     return name + str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
 
 

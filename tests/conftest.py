@@ -16,6 +16,7 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 import pytest
 
 from pallas_attn.core import backends
+from pallas_attn.ops.decode import sharing
 from tests.support.machine import BACKENDS, INTERPRETED, INTERPRETS_TRITON, KERNELS, ON_GPU
 
 if INTERPRETS_TRITON:
@@ -65,6 +66,12 @@ def default_numerics():
 def true_float32():
     with jax.default_matmul_precision("highest"):
         yield
+
+
+@pytest.fixture
+def eager_sharing(monkeypatch):
+    """Shares prefixes even in a batch that is too small to gain by it."""
+    monkeypatch.setattr(sharing, "_LEAST_SAVED_BYTES", 0)
 
 
 @pytest.fixture

@@ -15,6 +15,7 @@ _LENS, _Q_LENS, _SELECTED = (300, 37, 0), (20, 3, 0), 60
 _LONG_LENS = (1100, 37, 0)  # Prefill splits the first of these, and merges it in among the others.
 _Q_HEADS, _KV_HEADS, _HEAD_DIM, _PAGE_SIZE = 8, 2, 128, 64
 _LATENT, _WIDTH, _LATENT_SCALE = 512, 576, 0.05
+_PROMPT, _FORKED_PAGES = 850, 17
 _FP8_LIMIT = 2.0**-4
 
 _Results = tuple[np.ndarray, np.ndarray]  # The output and the log-sum-exp.
@@ -99,6 +100,50 @@ def checks() -> Iterator[Check]:
     total = np.exp(lses).sum(axis=0)
     want = np.einsum("sh,shd->hd", np.exp(lses) / total, outs), np.log(total)
     yield Check("merge_states", pa.merge_states, (outs, lses), want, 1e-5, has_kernel=True)
+
+    yield from _rollout_checks()
+
+
+def _rollout_checks() -> Iterator[Check]:
+    """Four rows fork from one prompt. In Mosaic, a shared latent has a launch of its own."""
+    rng = np.random.default_rng(0)
+    lens = np.full(4, _PROMPT)
+    positions = np.arange(_PROMPT)
+
+    def fork(cache: Any) -> tuple[Any, jax.Array]:
+        pages = pa.PageAllocator.empty(_FORKED_PAGES, _PAGE_SIZE, len(lens), _FORKED_PAGES)
+        pages, _ = pages.reserve(
+            np.array([_PROMPT, 0, 0, 0])
+        )  # It takes the first pages, in order.
+        pages, src, dst, _ = pages.fork(np.array([-1, 0, 0, 0]), lens)
+        return pa.copy_slots(cache, src, dst), pages.table
+
+    def last_row(cache: Any) -> Any:
+        cache, table = fork(cache)
+        slots = pa.token_slots(table, np.full(_PROMPT, 3), positions, page_size=_PAGE_SIZE)
+        return pa.read_kv(cache, slots)
+
+    def shared(q: jax.Array, cache: Any, table: Any, **options: Any) -> Any:
+        """With all of a GPU's workers, so short a prefix would not be worth sharing."""
+        plan = pa.plan_decode(lens, cache, num_q_heads=q.shape[1], page_table=table, num_workers=2)
+        return pa.paged_decode(q, cache, None, plan, scale=_LATENT_SCALE, **options)
+
+    pools = rng.normal(size=(2, _FORKED_PAGES, _PAGE_SIZE, _KV_HEADS, _HEAD_DIM))
+    pools = pools.astype(jnp.bfloat16)
+    tokens = pools.reshape(2, -1, _KV_HEADS, _HEAD_DIM)[:, :_PROMPT]
+    cache = pa.PagedKVCache(*pools)
+    yield Check("fork + copy_slots + read_kv", last_row, (cache,), tuple(tokens), limit=0)
+
+    q = rng.normal(size=(len(lens), _Q_HEADS, _HEAD_DIM)).astype(jnp.bfloat16)
+    want = _attend_each(q, [tokens] * len(lens), _LATENT_SCALE)
+    yield _attention("paged_decode, shared prefix", shared, (q, *fork(cache)), want)
+
+    rows = rng.normal(size=(_FORKED_PAGES, _PAGE_SIZE, _WIDTH)).astype(jnp.bfloat16)
+    tokens = np.array([rows, rows]).reshape(2, -1, 1, _WIDTH)[:, :_PROMPT]
+    q = rng.normal(size=(len(lens), 4, _WIDTH)).astype(jnp.bfloat16)
+    out, lse = _attend_each(q, [tokens] * len(lens), _LATENT_SCALE)
+    args = q, *fork(pa.LatentCache(jnp.asarray(rows), _LATENT))
+    yield _attention("paged_decode, shared latent", shared, args, (out[..., :_LATENT], lse))
 
 
 def _latent_checks(table: np.ndarray, slots: np.ndarray) -> Iterator[Check]:

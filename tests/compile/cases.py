@@ -23,6 +23,7 @@ from tests.support.call_shapes import (
     merge,
     paged_prefill,
     prefill,
+    sharing,
     sparse,
     spec,
 )
@@ -67,6 +68,14 @@ def _latent_prefill_grid():
         yield sizes, paged_prefill((20, 1), sizes, 16, BF16, cache, **_LATENT, **extras(20))
 
 
+def _sharing_grid():
+    """The group's consumers join those of a request of few rows, or of many."""
+    for head_dim, cache, heads in itertools.product(_HEAD_DIMS, (BF16, FP8), (16, 64)):
+        yield head_dim, sharing(48, 1, (heads, 2), head_dim, 16, BF16, cache, **extras(heads))
+    for sizes, cache, heads in itertools.product(LATENT_SIZES[::2], (BF16, FP8), (16, 32)):
+        yield sizes, sharing(48, 1, (heads, 1), sizes, 16, BF16, cache, **_LATENT, **extras(heads))
+
+
 def _kda_grid():
     for k_dim, size in itertools.product(HEAD_DIMS, (1, 4, 8, 32)):
         yield k_dim, kda(size, 4, (k_dim, 128), "kv", BF16)
@@ -89,6 +98,7 @@ GRIDS = {
     "prefill": _prefill_grid,
     "latent decode": _latent_decode_grid,
     "latent prefill": _latent_prefill_grid,
+    "sharing": _sharing_grid,
     "KDA": _kda_grid,
     "KDA prefill": _kda_prefill_grid,
     "conv": _conv_grid,
@@ -125,6 +135,8 @@ def triton_attention(target):
 
 def _name(family, head_dim, config):
     fields = dict(vars(config))
+    if "group" in fields:
+        fields = vars(config.own) | {"group_block_q": config.group.block_q}
     if "form" in fields:
         fields["form"] = "factored" if config.form.factored else "plain"
         del fields["decode"]
@@ -185,6 +197,8 @@ _OTHER_PATHS = {
     "dense prefill, unaligned, 512": prefill(4099, (8, 2), 512),
     "sparse, latent": sparse(4, (64, 1), (576, 512), 1, BF16, BF16, **_LATENT, **extras(64)),
     "sparse, 512": sparse(4, (64, 1), 512, 1, BF16, BF16, **extras(64)),
+    "sharing, 512 requests": sharing(512, 1, (32, 8), 128, 16, BF16, BF16, window=4096),
+    "sharing, vectorized": sharing(8, 1, (32, 8), 128, 16, BF16, BF16, "vectorized"),
     "decode, tabled": decode(300, 1, (32, 8), 128, 16, BF16, BF16),
     "latent decode, 256 requests": decode(256, 2, (128, 1), (576, 512), 64, FP16, FP16, **_LATENT),
     "decode, vectorized": decode(48, 4, (16, 1), 256, 16, BF16, BF16, "vectorized"),
@@ -219,6 +233,7 @@ TRITON = {
     "decode": decode(64, 1, (32, 8), 128, 16, BF16, BF16),
     "decode, FP8, every option": decode(200, 4, (16, 1), 128, 128, BF16, FP8, **extras(16)),
     "decode, float32, D 256": decode(1, 1, (24, 4), 256, 64, FP32, FP32),
+    "shared prefixes": sharing(64, 1, (32, 8), 128, 16, BF16, BF16),
     "sparse, D 256": sparse(16, (6, 1), 256, 784, FP16, FP16),
     "prefill, D 64": prefill(4096, (32, 4), 64),
     "paged prefill, FP8, D 128": paged_prefill((32, 8), 128, 16, BF16, FP8),

@@ -10,7 +10,7 @@ from tests.append import cases as append_cases
 from tests.append.problems import make_append
 from tests.conv import cases as conv_cases
 from tests.conv.problems import make_conv
-from tests.decode import sparse_cases
+from tests.decode import sharing_cases, sparse_cases
 from tests.decode.cases import CASES
 from tests.decode.sparse_problems import make_sparse
 from tests.kda import cases as kda_cases
@@ -28,14 +28,21 @@ DECODE = CASES | latent_cases.DECODE
 PREFILL = prefill_cases.CASES | latent_cases.PREFILL
 
 
+def _lowering(step):
+    return functools.partial(lower_for_hopper, step)
+
+
 @pytest.mark.parametrize("name", DECODE)
 def test_decode_lowers(name):
     problem, call = DECODE[name]
+    assert "@mosaic_gpu" in make_problem(**problem).decode(None, variant=_lowering, **call)
 
-    def lowering(step):
-        return functools.partial(lower_for_hopper, step)
 
-    assert "@mosaic_gpu" in make_problem(**problem).decode(None, variant=lowering, **call)
+@pytest.mark.parametrize("name", ["two_consumers", "window_ends_inside_the_prefix"])
+def test_shared_prefixes_and_their_planner_lower(name):
+    problem, call = sharing_cases.CASES[name]
+    text = sharing_cases.make_shared(**problem).decode(None, variant=_lowering, **call)
+    assert text.count("@mosaic_gpu") == 7 + 2
 
 
 @pytest.mark.parametrize("name", PREFILL)

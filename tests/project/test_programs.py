@@ -26,7 +26,7 @@ def test_self_check_passes(monkeypatch, capsys):
         monkeypatch.setattr(family, "checks", lambda first=first: first)
     assert self_check.main([] if ON_GPU else ["--full"]) == 0
     rows = [line for line in capsys.readouterr().out.splitlines() if line.endswith(" ok")]
-    assert len(rows) == (1 + 23 * len(BACKENDS) if ON_GPU else 1 + 5 * len(BACKENDS))
+    assert len(rows) == (2 + 25 * len(BACKENDS) if ON_GPU else 1 + 5 * len(BACKENDS))
 
 
 @pytest.mark.skipif(ON_GPU, reason="A GPU runs every row")
@@ -34,7 +34,7 @@ def test_self_check_interprets_nothing_unless_asked(monkeypatch, capsys):
     rows = []
     monkeypatch.setattr(self_check, "_report", lambda _, backend, *x, **kw: rows.append(backend))
     self_check.main([])
-    assert rows == ["xla"] * 24
+    assert rows == ["xla"] * 27
     assert "--full" in capsys.readouterr().out
 
 
@@ -79,7 +79,7 @@ def test_self_check_reaches_every_launch_that_writes_in_place(kernel, monkeypatc
     expected = {f"{folder}/triton.py" for folder in ("append", "decode", "conv", "kda", "chunked")}
     if kernel == "mosaic":
         in_source = (
-            x for x in package.glob("ops/**/mosaic*.py") if "launch_in_place(" in x.read_text()
+            x for x in package.glob("ops/**/mosaic*.py") if "launch_in_place" in x.read_text()
         )
         expected = {f"{x.parent.name}/{x.name}" for x in in_source}
     assert reached == expected

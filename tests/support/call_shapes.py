@@ -33,6 +33,18 @@ def decode(size, q_len, heads, head_dim, page_size, dtype, cache_dtype, layout="
     return functools.partial(pa.paged_decode, **options), args
 
 
+def sharing(*shape, **options):
+    """`decode` on a plan that holds the table."""
+    call, args = decode(*shape, **options)
+
+    def step(q, cache, table, lens, backend=None):
+        planned = {"num_q_heads": q.shape[2], "q_len": q.shape[1], "window": options.get("window")}
+        plan = pa.plan_decode(lens, cache, **planned, page_table=table)
+        return call(q, cache, None, plan, backend=backend)
+
+    return step, args
+
+
 def paged_prefill(
     heads, head_dim, page_size, dtype, cache_dtype, layout="NHD", tokens=4096, **options
 ):

@@ -43,13 +43,19 @@ class Problem:
         rows = list(requests)
         return self.replace(q=self.q[rows], table=self.table[rows], lens=self.lens[rows])
 
+    def plan(self, cache, table, lens, page_table=False, **options):
+        """With `page_table=True`, the plan holds the table."""
+        shape = {"num_q_heads": self.q.shape[2], "q_len": self.q.shape[1], "window": self.window}
+        held = table if page_table else None
+        return pa.plan_decode(lens, cache, **shape, page_table=held, **options)
+
     def decode(self, backend, *, plan=None, variant=lambda f: f, **options):
-        """Returns (out, lse) in NumPy. `plan` holds keywords for plan_decode."""
+        """Returns (out, lse) in NumPy. `plan` holds keywords for the method of that name."""
 
         def step(q, cache, table, lens):
             if plan is not None:
-                shape = {"num_q_heads": q.shape[2], "q_len": q.shape[1], "window": self.window}
-                lens = pa.plan_decode(lens, cache, **shape, **plan)
+                lens = self.plan(cache, table, lens, **plan)
+                table = None if plan.get("page_table") else table
             return pa.paged_decode(
                 q,
                 cache,

@@ -1,6 +1,5 @@
 """`paged_decode`: checks a call and hands it to a back end."""
 
-import dataclasses
 import math
 from typing import Literal, Unpack, overload
 
@@ -13,11 +12,10 @@ from pallas_attn.cache.layouts import CacheSpec
 from pallas_attn.cache.pools import Cache, describe
 from pallas_attn.core import backends, checks
 from pallas_attn.core.backends import Backend
-from pallas_attn.ops.decode import mosaic_config, rounds, splitting, triton_config, xla
-from pallas_attn.ops.decode.plan import DecodePlan, check_plan, open_plan, refit_plan
+from pallas_attn.ops.decode import plan as plans
+from pallas_attn.ops.decode import rounds, sharing, splitting, xla
+from pallas_attn.ops.decode.plan import RULES, DecodePlan
 from pallas_attn.ops.decode.schedule import DecodeSchedule, Tables
-
-_RULES: backends.Rules = {"mosaic": mosaic_config, "triton": triton_config}
 
 
 class _DecodeKeywords(call.Keywords, total=False):
@@ -31,7 +29,7 @@ class _DecodeKeywords(call.Keywords, total=False):
 def paged_decode(
     q: ArrayLike,
     cache: Cache,
-    page_table: ArrayLike,
+    page_table: ArrayLike | None,
     kv_lens_or_plan: ArrayLike | DecodePlan,
     *,
     return_lse: Literal[False] = False,
@@ -43,7 +41,7 @@ def paged_decode(
 def paged_decode(
     q: ArrayLike,
     cache: Cache,
-    page_table: ArrayLike,
+    page_table: ArrayLike | None,
     kv_lens_or_plan: ArrayLike | DecodePlan,
     *,
     return_lse: Literal[True],
@@ -54,7 +52,7 @@ def paged_decode(
 def paged_decode(
     q: ArrayLike,
     cache: Cache,
-    page_table: ArrayLike,
+    page_table: ArrayLike | None,
     kv_lens_or_plan: ArrayLike | DecodePlan,
     *,
     window: int | None = None,
@@ -79,7 +77,8 @@ def paged_decode(
         KV head `h // (Hq // Hkv)`.
       cache: The cache, with the new tokens already appended. With a `LatentCache`, D is its
         width and the output has its `value_dim` channels.
-      page_table: `[B, max_pages]`. Row b lists request b's pages in order.
+      page_table: `[B, max_pages]`. Row b lists request b's pages in order. None if the plan
+        was made with the table, and so holds it.
       kv_lens_or_plan: `[B]` lengths that count the new tokens, or a plan made from them.
       window: Each query sees at most this many keys, its own included.
       num_splits: Cuts every request into this many equal parts.
@@ -107,7 +106,7 @@ def paged_decode(
     17.5
     """
     spec = describe(cache)
-    q, table = check_queries(spec, q, page_table)
+    q, table = check_queries(spec, q, plans.table_of(page_table, kv_lens_or_plan))
     size, *tokens, num_q_heads, _ = q.shape
     q_len = math.prod(tokens)
     options, operands = call.check_call(
@@ -128,14 +127,14 @@ def paged_decode(
 
     plan = kv_lens_or_plan if isinstance(kv_lens_or_plan, DecodePlan) else None
     if plan is not None:
-        check_plan(plan, spec, num_q_heads, q_len, options.window)
+        plans.check_plan(plan, spec, num_q_heads, q_len, options.window)
     lens = checks.integers("kv_lens", kv_lens_or_plan) if plan is None else plan.kv_lens
     checks.shape("kv_lens", lens, (size,), why="one for each request in q")
     splitters = {"a plan": plan, "num_splits": num_splits, "split_size": split_size}
     if len(given := [name for name, value in splitters.items() if value is not None]) > 1:
         raise ValueError(f"{' and '.join(given)} each decide how to split. Pass only one.")
 
-    reasons = backends.ask(_RULES, options, operands)
+    reasons = backends.ask(RULES, options, operands)
     chosen = backends.choose("paged_decode", backend, options.target, reasons)
     call.warn_of_float32(chosen, options, q)
 
@@ -144,25 +143,31 @@ def paged_decode(
         lse = jnp.zeros(q.shape[:-1], jnp.float32)
     elif chosen == "xla":
         out, lse = call.run(xla.decode, (options, split_size), q, operands, lens)
+    elif plans.has_groups(plan) and sharing.can_share(
+        configs := RULES[chosen].choose_sharing(options, operands), options, operands
+    ):
+        configs = backends.configure(backend, configs)
+        configs, listed, splits = plans.open_sharing(plan, configs, options, operands)
+        kernel = backends.load(chosen, beside=__name__).decode_sharing
+        out, lse = call.run(kernel, (options, configs, listed), q, operands, splits)
     else:
-        config = backends.configure(backend, _RULES[chosen].choose(options, operands))
+        config = backends.configure(backend, RULES[chosen].choose(options, operands))
         work = splitting.describe(config, options, operands)
         capacity = splitting.max_keys(options, operands)
         partial_bytes = splitting.partial_bytes(options, operands)
         schedule: DecodeSchedule
         tables = Tables(lens)
-        if plan is not None and _RULES[chosen].READS_PLAN_TABLES:
-            schedule, tables = open_plan(plan)
+        if plan is not None and RULES[chosen].READS_PLAN_TABLES:
+            schedule, tables = plans.open_plan(plan)
         elif plan is not None:
-            schedule = refit_plan(plan, *work)
+            schedule = plans.refit_plan(plan, *work)
         elif num_splits is not None:
             schedule = splitting.with_num_splits(*work, capacity, num_splits, partial_bytes)
         elif split_size is not None:
             schedule = splitting.with_split_size(*work, capacity, split_size, partial_bytes)
         else:
             schedule = splitting.automatic(*work, capacity, max_kv_len)
-        if schedule.batch.block_kv < config.block_kv:  # A small batch, or another cache's plan.
-            config = dataclasses.replace(config, block_kv=schedule.batch.block_kv)
+        config = splitting.with_tiles_up_to(config, schedule.batch.block_kv)
         kernel = backends.load(chosen, beside=__name__).decode
         out, lse = call.run(rounds.decode, (kernel, options, config, schedule), q, operands, tables)
     return (out, lse) if return_lse else out

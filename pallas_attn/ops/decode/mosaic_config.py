@@ -1,4 +1,4 @@
-"""The limits and tuning rule of Mosaic decode. Gains are in kernel time, on an H100."""
+"""The limits and tuning rule of Mosaic decode. Gains are in kernel time, on an H100 or H200."""
 
 import dataclasses
 
@@ -7,7 +7,14 @@ from pallas_attn.cache.layouts import CacheSpec
 from pallas_attn.core import checks
 from pallas_attn.core.integers import ceil_div
 from pallas_attn.ops.decode import splitting
-from pallas_attn.parts.mosaic.config import WGMMA_M, WIDE_VALUES, Registers, unsupported_attention
+from pallas_attn.ops.decode.sharing import SharingConfig
+from pallas_attn.parts.mosaic.config import (
+    WGMMA_M,
+    WIDE_VALUES,
+    Registers,
+    needs_converter,
+    unsupported_attention,
+)
 
 READS_PLAN_TABLES = True
 PERSISTENT = True  # One wave of CTAs serves any batch.
@@ -15,6 +22,7 @@ PERSISTENT = True  # One wave of CTAs serves any batch.
 # Two warpgroups can each have the most registers. With more, the others must give some up.
 _PLAIN = Registers(consumer=256, producer=256)
 _WITH_CONVERTER = Registers(consumer=256, producer=80, converter=168)
+_TWO_CONSUMERS = Registers(consumer=232, producer=40)
 _WIDE = Registers(consumer=240, follower=184, producer=80)
 _WIDE_WITH_CONVERTER = Registers(consumer=240, follower=160, producer=48, converter=64)
 
@@ -34,7 +42,7 @@ class MosaicDecodeConfig:
     """A CTA's shape. It affects speed and rounding only.
 
     Attributes:
-      block_q: Its query rows. Fewer than 64 select swap-AB.
+      block_q: Its query rows. Fewer than 64 select swap-AB, and 128 two consumers.
       block_kv: The keys in a tile.
       fp8: Whether the cache is FP8.
       overlap: Whether the consumer overlaps its softmax with its own matmul.
@@ -58,8 +66,10 @@ class MosaicDecodeConfig:
     ctas_per_sm: int = 1
 
     def __post_init__(self) -> None:
-        if self.block_q % 8 or not 0 < self.block_q <= WGMMA_M:
-            raise ValueError(f"block_q must be a multiple of 8 up to 64, got {self.block_q}.")
+        if self.block_q not in (*range(8, WGMMA_M + 1, 8), 2 * WGMMA_M):
+            raise ValueError(
+                f"block_q must be a multiple of 8 up to 64, or 128, got {self.block_q}."
+            )
         if self.block_kv not in (32, 64, 128, 256):
             raise ValueError(f"block_kv must be 32, 64, 128 or 256, got {self.block_kv}.")
         if self.overlap and (self.swap_ab or not self.fp8):
@@ -72,6 +82,11 @@ class MosaicDecodeConfig:
         """Whether the queries swap places with the keys in each matmul."""
         return self.block_q < WGMMA_M
 
+    @property
+    def num_consumers(self) -> int:
+        """The warpgroups that attend to each tile. Only a group's queries get two."""
+        return ceil_div(self.block_q, WGMMA_M)
+
     def merge_starts_early(self, row_blocks: int) -> bool:
         """Says whether the merge starts while attention runs.
 
@@ -83,6 +98,8 @@ class MosaicDecodeConfig:
         """Returns each warpgroup's share, in a CTA with or without a converter."""
         if self.wide:
             return _WIDE_WITH_CONVERTER if converts else _WIDE
+        if self.num_consumers > 1:
+            return _TWO_CONSUMERS
         return _WITH_CONVERTER if converts else _PLAIN
 
 
@@ -108,6 +125,24 @@ def choose(options: Options, operands: Operands) -> MosaicDecodeConfig:
         block_kv=splitting.SHORT_TILE,  # Registers must hold it.
         num_stages=max(config.num_stages, config.converted_stages),  # It converts as it gathers.
     )
+
+
+def choose_sharing(options: Options, operands: Operands) -> SharingConfig:
+    """Returns the configs of a call whose plan has groups."""
+    spec = options.spec
+    own = choose(options, operands)
+    group = choose_paged(spec, WGMMA_M)
+    rows = operands.q.shape[0] * splitting.group_rows(options, operands)
+    if rows > 2 * WGMMA_M and spec.head_dim <= 128 and not needs_converter(spec):
+        # On 128 requests with one prefix, a second consumer gains 21%, and the longer tile 16%.
+        own = dataclasses.replace(own, block_kv=128)
+        return SharingConfig(own, dataclasses.replace(own, block_q=2 * WGMMA_M), one_launch=True)
+    # A swap-AB consumer cannot take a wide CTA's stream, and one of 64 rows no tile of 256 keys.
+    # The converted tiles of a large vectorized head leave no room for both their queries.
+    is_full = spec.layout == "vectorized" and spec.head_dim > 128
+    if own.swap_ab and (group.wide or group.block_kv < own.block_kv or is_full):
+        return SharingConfig(own, group)
+    return SharingConfig(own, dataclasses.replace(own, block_q=WGMMA_M), one_launch=True)
 
 
 def choose_paged(spec: CacheSpec, rows: int) -> MosaicDecodeConfig:

@@ -27,7 +27,8 @@ from pallas_attn.attention.call import Options, Results
 from pallas_attn.attention.softmax import State
 from pallas_attn.attention.splits import MergeJob
 from pallas_attn.core.integers import divide, within
-from pallas_attn.ops.decode.schedule import DecodeSchedule, SplitKV, Tables
+from pallas_attn.ops.decode.schedule import DecodeSchedule, SplitKV
+from pallas_attn.ops.decode.split_list import SplitList
 from pallas_attn.parts.mosaic import config
 from pallas_attn.parts.mosaic.launch import (
     await_previous_kernel,
@@ -62,7 +63,9 @@ class _Patches:
     ctas_per_job: int
 
 
-def _narrow_patches(schedule: DecodeSchedule, rows: int, heads: int, options: Options) -> _Patches:
+def _narrow_patches(
+    schedule: DecodeSchedule | SplitList, rows: int, heads: int, options: Options
+) -> _Patches:
     """The time is all latency, so each patch gets a CTA."""
     value_dim = options.spec.value_dim
     block_rows = config.merge_rows(schedule.num_merge_jobs * rows, heads, options.target)
@@ -77,7 +80,7 @@ def _narrow_patches(schedule: DecodeSchedule, rows: int, heads: int, options: Op
 
 
 def _wide_patches(
-    schedule: DecodeSchedule, rows: int, heads: int, options: Options, *, packed: bool
+    schedule: DecodeSchedule | SplitList, rows: int, heads: int, options: Options, *, packed: bool
 ) -> _Patches:
     """One wave of CTAs takes the patches in turns."""
 
@@ -100,8 +103,8 @@ def _wide_patches(
 
 def merge_partials(
     options: Options,
-    schedule: DecodeSchedule,
-    tables: Tables,
+    schedule: DecodeSchedule | SplitList,
+    tables: Any,
     results: Results,
     sinks: jax.Array | None,
     num_q_heads: int,

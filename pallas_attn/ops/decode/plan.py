@@ -2,17 +2,27 @@
 
 import dataclasses
 import json
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from pallas_attn.attention.call import check_groups
+from pallas_attn.attention.call import Operands, Options, check_groups, check_table
 from pallas_attn.cache.layouts import CacheSpec
-from pallas_attn.cache.pools import Cache, describe
+from pallas_attn.cache.pools import Cache, describe, pools_of
 from pallas_attn.core import backends, boundary, checks
-from pallas_attn.ops.decode import mosaic_config, splitting
+from pallas_attn.ops.decode import mosaic_config, sharing, splitting, triton_config
+from pallas_attn.ops.decode.prefixes import PrefixSearch
 from pallas_attn.ops.decode.schedule import DecodeBatch, StreamK, Tables
+from pallas_attn.ops.decode.sharing import SharingConfig
+from pallas_attn.ops.decode.split_list import SplitList
+from pallas_attn.ops.decode.stages import Stages
+
+RULES: backends.Rules = {"mosaic": mosaic_config, "triton": triton_config}
+
+_MOST_REQUESTS_IN_KERNELS = 512  # A stage holds whole tables in registers.
 
 
 @jax.tree_util.register_dataclass
@@ -35,24 +45,38 @@ class DecodePlan:
         return self._tables.kv_lens
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class SharingPlan(DecodePlan):
+    """A plan that holds its page table. It has no groups if its shapes allow no saving."""
+
+    _page_table: jax.Array
+    _items: jax.Array | None  # What a `PrefixSearch` found, with so many `_levels`.
+    _splits: jax.Array | None  # The table of a `SplitList`, for the kernel that is likely to run.
+    _page_size: int = dataclasses.field(metadata={"static": True})
+    _levels: int = dataclasses.field(metadata={"static": True})
+    _splits_key: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+
+
 def _serialize(static: tuple[Any, ...]) -> bytes:
-    schedule, heads, num_workers = static
-    return json.dumps([dataclasses.asdict(schedule), heads, num_workers]).encode()
+    schedule, *others = static
+    return json.dumps([dataclasses.asdict(schedule), *others]).encode()
 
 
 def _deserialize(stored: bytes) -> tuple[Any, ...]:
-    schedule, heads, num_workers = json.loads(stored)
+    schedule, *others = json.loads(stored)
     schedule["batch"] = DecodeBatch(**schedule["batch"])
-    return StreamK(**schedule), tuple(heads), num_workers
+    return StreamK(**schedule), *(tuple(x) if isinstance(x, list) else x for x in others)
 
 
 # An exported program stores these names, and the static fields of a plan that it takes or returns.
-jax.export.register_pytree_node_serialization(
-    DecodePlan,
-    serialized_name="pallas_attn.DecodePlan",
-    serialize_auxdata=_serialize,
-    deserialize_auxdata=_deserialize,
-)
+for _kind in (DecodePlan, SharingPlan):
+    jax.export.register_pytree_node_serialization(
+        _kind,
+        serialized_name=f"pallas_attn.{_kind.__name__}",
+        serialize_auxdata=_serialize,
+        deserialize_auxdata=_deserialize,
+    )
 jax.export.register_namedtuple_serialization(Tables, serialized_name="pallas_attn.DecodeTables")
 
 
@@ -65,6 +89,7 @@ def plan_decode(
     window: int | None = None,
     num_workers: int | None = None,
     max_splits: int | None = None,
+    page_table: ArrayLike | None = None,
 ) -> DecodePlan:
     """Shares a batch's keys evenly among the GPU's SMs, on the device.
 
@@ -79,6 +104,10 @@ def plan_decode(
       window: The `window` that `paged_decode` will be given.
       num_workers: The number of shares. By default, as many as the device runs at once.
       max_splits: The most splits that one request is cut into. By default there is no limit.
+        With `page_table`, it applies to each shared prefix and to the rest apart.
+      page_table: `[B, max_pages]`. With it, the plan finds the requests that start with the same
+        pages, in any order, and has those read once for each group where that pays. The plan then
+        holds the table: pass None in its place to `paged_decode`.
 
     >>> import jax.numpy as jnp, pallas_attn as pa
     >>> cache = pa.PagedKVCache.zeros(64, 16, 2, 64, jnp.bfloat16)
@@ -102,14 +131,86 @@ def plan_decode(
         workers or splitting.workers_per_wave(config, spec, rows, backends.current_target()),
         checks.optional_count("max_splits", max_splits),
     )
-    return DecodePlan(
-        _tabulate(schedule, lens), schedule, (num_q_heads, spec.num_kv_heads), workers
+    heads = num_q_heads, spec.num_kv_heads
+    if page_table is None:
+        return DecodePlan(_tabulate(schedule, lens), schedule, heads, workers)
+    table = check_table(page_table, len(lens), why="one row for each of kv_lens")
+    return _with_sharing(DecodePlan(Tables(lens), schedule, heads, workers), cache, table)
+
+
+def _with_sharing(plan: DecodePlan, cache: Cache, table: jax.Array) -> SharingPlan:
+    options, operands = _likely_call(plan, cache, table)
+    config = _likely_config(options, operands)
+    search = config and sharing.search(
+        config, options, operands, plan._schedule.batch, plan._num_workers
     )
+    page_size = options.spec.page_size
+    if not (config and search):
+        tables = _tabulate(plan._schedule, plan.kv_lens)
+        static = plan._schedule, plan._heads, plan._num_workers
+        return SharingPlan(tables, *static, table, None, None, page_size, 0, ())
+    plan = dataclasses.replace(
+        plan, _schedule=dataclasses.replace(plan._schedule, batch=search.batch)
+    )
+    static = plan._schedule, plan._heads, plan._num_workers
+    schedule = _split_list(plan, config, options, operands, search.levels)
+    items = _in_stages(PrefixSearch.find, search, table, plan.kv_lens)
+    splits = _in_stages(SplitList.tabulate, schedule, items)
+    arrays = table, items, splits
+    return SharingPlan(plan._tables, *static, *arrays, page_size, search.levels, schedule.key)
+
+
+def _likely_call(plan: DecodePlan, cache: Cache, table: jax.Array) -> tuple[Options, Operands]:
+    """Describes a call whose queries have the cache's dtype, or 16 bits for FP8."""
+    spec = describe(cache)
+    batch = plan._schedule.batch
+    dtype = jnp.bfloat16 if spec.dtype == checks.FP8 else spec.dtype
+    q = jax.ShapeDtypeStruct((batch.size, batch.q_len, plan._heads[0], spec.head_dim), dtype)
+    target = backends.current_target()
+    options = Options(spec, target, batch.window, scale=1.0, soft_cap=None, return_lse=False)
+    return options, Operands(q, pools_of(cache), table, layer=(), scale=None, sinks=None)
+
+
+def _likely_config(options: Options, operands: Operands) -> SharingConfig | None:
+    """Returns the config of the kernel that would take a call. With no GPU, any can be named."""
+    target = options.target
+    for kernel, reason in backends.ask(RULES, options, operands).items():
+        if reason is None and (target.interpret or not backends.unavailable(kernel, target)):
+            return RULES[kernel].choose_sharing(options, operands)
+    return None
+
+
+def _split_list(
+    plan: DecodePlan, config: SharingConfig, options: Options, operands: Operands, levels: int
+) -> SplitList:
+    limits = plan._num_workers, plan._schedule.max_splits
+    return sharing.split_list(config, options, operands, plan._schedule.batch, levels, *limits)
+
+
+def _in_stages(
+    program: Callable[..., jax.Array], static: PrefixSearch | SplitList, *arrays: jax.Array
+) -> jax.Array:
+    """Returns `program(static, stages, *arrays)`. On Hopper, each stage is one launch."""
+    target = backends.current_target()
+    portable = _run, (program, static, Stages())
+    if static.batch.size > _MOST_REQUESTS_IN_KERNELS or not _has_mosaic(target):
+        return boundary.call(*portable, *arrays)
+    stages = backends.load("mosaic", beside=__name__).KernelStages(target)
+    return boundary.call(_run, (program, static, stages), *arrays, portable=portable)
+
+
+def _run(call: tuple[Any, ...], *arrays: jax.Array) -> jax.Array:
+    program, *static = call
+    return program(*static, *arrays)
+
+
+def _has_mosaic(target: backends.Target) -> bool:
+    return not (target.interpret or backends.unavailable("mosaic", target))
 
 
 def _tabulate(schedule: StreamK, lens: jax.Array) -> Tables:
     target = backends.current_target()
-    if not schedule.num_groups or target.interpret or backends.unavailable("mosaic", target):
+    if not schedule.num_groups or not _has_mosaic(target):
         return boundary.call(StreamK.tabulate, schedule, lens)
     kernel = backends.load("mosaic", beside=__name__).tabulate
     return boundary.call(kernel, (schedule, target), lens, portable=(StreamK.tabulate, schedule))
@@ -121,11 +222,13 @@ def check_plan(
     """Requires a plan that was made for a call like this one."""
     schedule = plan._schedule
     plan_q_heads, plan_kv_heads = plan._heads
+    page_size = plan._page_size if isinstance(plan, SharingPlan) else spec.page_size
     for name, planned, called in (
         ("q_len", schedule.batch.q_len, q_len),
         ("window", schedule.batch.window, window),
         ("num_q_heads", plan_q_heads, num_q_heads),
         ("num_kv_heads", plan_kv_heads, spec.num_kv_heads),
+        ("page_size", page_size, spec.page_size),
         ("batch size", schedule.batch.size, len(plan.kv_lens)),
     ):
         if planned != called:
@@ -133,6 +236,39 @@ def check_plan(
                 f"The plan was made for {name} {planned}, but this call has {called}. Make "
                 "another with plan_decode; under shard_map, make it inside."
             )
+
+
+def table_of(page_table: ArrayLike | None, kv_lens_or_plan: Any) -> ArrayLike:
+    """Returns a call's one page table: that of its plan, or else the argument."""
+    if isinstance(kv_lens_or_plan, SharingPlan):
+        if page_table is not None:
+            raise ValueError(
+                "page_table must be None, since the plan holds the table that it was made from. "
+                "For another table, make another plan."
+            )
+        return kv_lens_or_plan._page_table
+    if page_table is None:
+        raise ValueError(
+            "page_table is None, which needs a plan from plan_decode(..., page_table=). Pass the "
+            "table to one of the two."
+        )
+    return page_table
+
+
+def has_groups(plan: DecodePlan | None) -> bool:
+    """Says whether a plan has looked for shared prefixes."""
+    return isinstance(plan, SharingPlan) and plan._items is not None
+
+
+def open_sharing(
+    plan: Any, config: SharingConfig, options: Options, operands: Operands
+) -> tuple[SharingConfig, SplitList, jax.Array]:
+    """Returns what a kernel needs of a plan with groups. Splits are listed anew for another's."""
+    schedule = _split_list(plan, config, options, operands, plan._levels)
+    splits = plan._splits
+    if schedule.key != plan._splits_key:
+        splits = _in_stages(SplitList.tabulate, schedule, plan._items)
+    return config.with_tiles_up_to(schedule.batch.block_kv), schedule, splits
 
 
 def open_plan(plan: DecodePlan) -> tuple[StreamK, Tables]:

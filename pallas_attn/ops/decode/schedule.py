@@ -163,7 +163,8 @@ class StreamK:
     def _tiles(self, kv_len: jax.Array) -> tuple[jax.Array, jax.Array]:
         return self.batch.live_tiles(jnp.clip(kv_len, 0, self.max_kv_len))
 
-    def _share(self, total: jax.Array, longest: jax.Array) -> jax.Array:
+    def share(self, total: jax.Array, longest: jax.Array) -> jax.Array:
+        """Returns each worker's share of a line, whose longest request has so many tiles."""
         share = cdiv(total - SURCHARGE, self.num_workers)  # Nothing follows the last request.
         if self.max_splits is None:
             return share
@@ -207,13 +208,13 @@ class StreamK:
         size = self.batch.size
         if size == 1:
             tiles = self._tiles(tables.kv_lens[0])[1]
-            return _Line(self._share(tiles + SURCHARGE, tiles), lambda _: (jnp.int32(0),) * 2)
+            return _Line(self.share(tiles + SURCHARGE, tiles), lambda _: (jnp.int32(0),) * 2)
 
         longest: Any = None
         if tables.group_rooms is None:
             rooms = self._requests(tables.kv_lens, 0, size, read_all)
             longest = rooms.sizes.max() - SURCHARGE
-            line = _Line(self._share(rooms.before(size), longest), rooms.find)
+            line = _Line(self.share(rooms.before(size), longest), rooms.find)
         else:
             num_groups = self.num_groups
             groups = _Rooms(*read_all(tables.group_rooms, 0, num_groups), num_groups)
@@ -227,13 +228,16 @@ class StreamK:
                 member, start = members.find(place - group_start, last=size - 1 - first)
                 return first + member, group_start + start
 
-            line = _Line(self._share(groups.before(num_groups), longest), find)
-        return self._even_if_cheaper(line, longest) if self.batch.split_cost else line
+            line = _Line(self.share(groups.before(num_groups), longest), find)
+        return self._evened(line, longest) if self.batch.split_cost else line
 
-    def _even_if_cheaper(self, line: _Line, longest: jax.Array) -> _Line:
+    def even_if_cheaper(
+        self, uneven_share: jax.Array, longest: jax.Array
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Gives every request the room of the `longest`, if that costs less than it saves.
 
         Then each worker has whole requests, or one split. That suits lengths that are about equal.
+        Returns whether it does, the share either way, and that room.
         """
         size = self.batch.size
         splits = min(self.num_workers // size, self.split_bound)
@@ -245,19 +249,23 @@ class StreamK:
             room = longest + SURCHARGE
             share = ceil_div(size, self.num_workers) * room
             saved = self.batch.split_cost + SURCHARGE
-        is_even = share <= line.share + saved
+        is_even = share <= uneven_share + saved
+        return is_even, jnp.where(is_even, share, uneven_share), room
+
+    def _evened(self, line: _Line, longest: jax.Array) -> _Line:
+        is_even, share, room = self.even_if_cheaper(line.share, longest)
 
         def find_if_even(place: jax.Array) -> tuple[jax.Array, jax.Array]:
-            request = jnp.minimum(lax.div(place, room), size - 1)
+            request = jnp.minimum(lax.div(place, room), self.batch.size - 1)
             return request, request * room
 
         return _Line(
-            jnp.where(is_even, share, line.share),
+            share,
             lambda place: lax.cond(is_even, find_if_even, line.find, place),
             lambda tiles: jnp.where(is_even, room, line.room_for(tiles)),
         )
 
-    def _workers(
+    def workers(
         self, start: jax.Array, tiles: jax.Array, share: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
         """Returns the first and last worker of a request."""
@@ -286,7 +294,7 @@ class StreamK:
             request, start, carry = state
             kv_len = tables.kv_lens[request]
             first_tile, tiles = self._tiles(kv_len)
-            first, last = self._workers(start, tiles, share)
+            first, last = self.workers(start, tiles, share)
             split = self.batch.split(
                 request,
                 jnp.maximum(kv_len, 0),
@@ -306,7 +314,7 @@ class StreamK:
         share, find, _ = self._line(tables, read_all)
         request, start = find((job + 1) * share)
         tiles = self._tiles(tables.kv_lens[request])[1]
-        first, last = self._workers(start, tiles, share)
+        first, last = self.workers(start, tiles, share)
         count = jnp.where(within(job, first, last), last - first + 1, 0)
         return MergeJob(request, 2 * first, count, peers=last - first, rank=job - first)
 

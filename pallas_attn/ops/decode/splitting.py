@@ -1,7 +1,7 @@
 """Chooses how a decode batch is split among workers, for the tiles of either kernel."""
 
 import dataclasses
-from typing import Protocol
+from typing import Any, Protocol
 
 from pallas_attn.attention import masks
 from pallas_attn.attention.call import Operands, Options
@@ -35,6 +35,11 @@ class CtaShape(Protocol):
     @property
     def split_cost(self) -> int:
         """See `DecodeBatch`."""
+
+
+def with_tiles_up_to(config: Any, block_kv: int) -> Any:
+    """Returns a config for a schedule's tiles, which a small batch or a plan may have shortened."""
+    return dataclasses.replace(config, block_kv=min(config.block_kv, block_kv))
 
 
 def group_rows(options: Options, operands: Operands) -> int:
@@ -108,7 +113,7 @@ def with_num_splits(
 ) -> SplitKV:
     """Returns the schedule that cuts every request into `num_splits` equal runs of tiles."""
     splits = min(num_splits, ceil_div(capacity, batch.block_kv))
-    if splits > (most := _most_splits(batch, partial_bytes)):
+    if splits > (most := most_splits(batch, partial_bytes)):
         raise ValueError(
             f"num_splits={num_splits} needs more than 1 GiB of scratch memory for "
             f"{batch.size} requests. Use num_splits={most} or fewer."
@@ -128,7 +133,7 @@ def with_split_size(
     def splits(size: int) -> int:  # A window can start anywhere within its first split.
         return min(ceil_div(capacity, size), ceil_div(live - 1, size) + 1)
 
-    most = _most_splits(dataclasses.replace(batch, size=1), partial_bytes)
+    most = most_splits(dataclasses.replace(batch, size=1), partial_bytes)
     if splits(split_size) > most:
         fits = next(2**n for n in range(32) if splits(2**n) <= most)
         raise ValueError(
@@ -141,5 +146,6 @@ def with_split_size(
     return SplitKV(batch, workers, capacity, splits(split_size), split_size)
 
 
-def _most_splits(batch: DecodeBatch, partial_bytes: int) -> int:
+def most_splits(batch: DecodeBatch, partial_bytes: int) -> int:
+    """Returns the partial results of each request that scratch memory has room for."""
     return max(_MAX_SCRATCH_BYTES // (batch.size * partial_bytes), 1)

@@ -1,7 +1,8 @@
 """The limits and tuning rule of Triton decode."""
 
-from pallas_attn.attention.call import Operands, Options
+from pallas_attn.attention.call import Operands, Options, operand_dtype
 from pallas_attn.ops.decode import splitting
+from pallas_attn.ops.decode.sharing import SharingConfig
 from pallas_attn.parts.triton.config import (
     TritonAttentionConfig,
     choose_attention,
@@ -15,6 +16,8 @@ READS_PLAN_TABLES = False  # Each CTA adds the lengths up itself.
 # a loss of 2% to a gain of 19%.
 PERSISTENT = False
 
+_GROUP_ROWS = 64  # Memory still binds so many, so even a group of two gains.
+
 
 def unsupported(options: Options, operands: Operands) -> str | None:
     """Says why the kernel cannot take a call, or returns None."""
@@ -24,3 +27,11 @@ def unsupported(options: Options, operands: Operands) -> str | None:
 def choose(options: Options, operands: Operands) -> TritonAttentionConfig:
     """Returns the config of a call."""
     return choose_attention(options, operands, splitting.group_rows(options, operands))
+
+
+def choose_sharing(options: Options, operands: Operands) -> SharingConfig:
+    """Returns the configs of a call whose plan has groups."""
+    own = choose(options, operands)
+    if operand_dtype(options.spec, operands.q.dtype).itemsize == 4:  # Each row would cost time.
+        return SharingConfig(own, own)
+    return SharingConfig(own, choose_attention(options, operands, _GROUP_ROWS))

@@ -1,7 +1,7 @@
 """The schedules of `decode.schedule` inside a Triton kernel. They make the same splits.
 
 A CTA adds up the lengths itself, many at once, so that no planner is launched and a plan's
-tables go unused.
+tables go unused. Only a `SplitList` is read from its table.
 """
 
 from typing import Any, NamedTuple
@@ -13,11 +13,13 @@ from pallas_attn.attention.splits import MergeJob
 from pallas_attn.core.checks import INT32_MAX
 from pallas_attn.ops.decode import schedule as schedules
 from pallas_attn.ops.decode.schedule import DecodeSplit
+from pallas_attn.ops.decode.split_list import ListedSplit
 from pallas_attn.parts.triton.arithmetic import clip, within
 from pallas_attn.parts.triton.attend import visible_keys
 
 _SURCHARGE = tl.constexpr(schedules.SURCHARGE)
 _INT32_MAX = tl.constexpr(INT32_MAX)
+_LISTED_FIELDS = tl.constexpr(len(ListedSplit._fields))
 
 
 class Cursor(NamedTuple):
@@ -108,6 +110,28 @@ def merge_job(kv_lens: tl.tensor, job: tl.tensor, schedule: tl.constexpr) -> Mer
         count = _cuts(_length(kv_lens, job, schedule), schedule)[2]
         found = MergeJob(job, job * schedule.split_bound, count, 1, 0)
     return found
+
+
+@triton.jit
+def read_listed(table: tl.tensor, row: tl.tensor) -> ListedSplit:
+    """`SplitList.read`, for one row or many."""
+    fields = ()
+    for i in tl.static_range(_LISTED_FIELDS):
+        fields += (tl.load(table + row * _LISTED_FIELDS + i),)  # type: ignore[assignment]
+    return ListedSplit(*fields)  # type: ignore[call-arg]
+
+
+@triton.jit
+def first_listed(table: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """Returns the row of a worker's first split, or -1 if it has none."""
+    return tl.where(read_listed(table, row).members > 0, row, -1)
+
+
+@triton.jit
+def listed_job(table: tl.tensor, row: tl.tensor) -> MergeJob:
+    """Returns the merge job in a row."""
+    job = read_listed(table, row)
+    return MergeJob(job.request, job.first_partial, job.num_partials, job.pieces, job.piece)
 
 
 @triton.jit

@@ -41,8 +41,8 @@ def store_result(
 
 
 def store_partial(
-    partials_gmem: State,
-    partial: jax.Array,
+    partials_gmem: Any,
+    partial: Any,
     rows: jax.Array,
     state: State,
     layout: Any = WGMMA,
@@ -50,7 +50,10 @@ def store_partial(
     first_channel: int = 0,
     interpret: bool,
 ) -> None:
-    """Leaves a state in the given rows of a partial result, in the same way."""
+    """Leaves a state in the given rows of a partial result, in the same way.
+
+    If `partial` is `...`, the rows count through all partial results.
+    """
     scatter = functools.partial(scatter_rows, interpret=interpret)
     acc_gmem: Any = partials_gmem.acc
     acc = state.acc

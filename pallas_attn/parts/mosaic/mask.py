@@ -91,4 +91,12 @@ class SelectionMask:
         return jnp.where(live > 0, logits, -jnp.inf)
 
 
-Mask = RangeMask | SelectionMask
+class NoMask:
+    """All rows see every key."""
+
+    def apply(self, tile: Tile, logits: jax.Array, layout: Any) -> jax.Array:
+        """Returns the logits as they are."""
+        return logits
+
+
+Mask = RangeMask | SelectionMask | NoMask

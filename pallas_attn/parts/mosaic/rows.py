@@ -74,18 +74,19 @@ def scatter_rows(
 
     Values that are narrower than a row go to its channels from `first_channel` on.
     """
-    columns = range(first_channel, first_channel + values.shape[1]) if ref.ndim == 2 else None
+    columns = range(first_channel, first_channel + values.shape[1]) if values.ndim == 2 else None
     if interpret:
         channels = (slice(columns.start, columns.stop),) if columns else ()
 
         @pl.loop(0, (rows >= 0).sum())
         def _(i: jax.Array) -> None:
             live = jnp.argsort(rows < 0)[i]
-            ref[rows[live], *channels] = values[live]
+            row = jnp.unravel_index(rows[live], ref.shape[: ref.ndim - len(channels)])
+            ref[*row, *channels] = values[live]
 
         return
 
-    by_rows = layout.reduce(1) if ref.ndim == 2 else layout
+    by_rows = layout.reduce(1) if columns else layout
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), by_rows, layout))
     def scatter(_: Any, memref: Any, rows: Any, values: Any) -> None:

@@ -1,0 +1,240 @@
+"""The warpgroups of a CTA of Mosaic decode. `mosaic` has their timeline and budget."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from pallas_attn.attention import masks
+from pallas_attn.attention.call import Operands, Options, Results
+from pallas_attn.attention.softmax import State
+from pallas_attn.core.integers import cdiv
+from pallas_attn.ops.decode import splitting
+from pallas_attn.ops.decode.mosaic_config import MosaicDecodeConfig
+from pallas_attn.ops.decode.schedule import DecodeSchedule, DecodeSplit
+from pallas_attn.ops.decode.split_list import SplitList
+from pallas_attn.parts.mosaic import epilogue, loops, registers, swap_ab, wide
+from pallas_attn.parts.mosaic.consumer import Consumer, SoFar
+from pallas_attn.parts.mosaic.converter import convert
+from pallas_attn.parts.mosaic.mask import Mask, RangeMask, SelectionMask
+from pallas_attn.parts.mosaic.pages import PageSource
+from pallas_attn.parts.mosaic.rows import prefetch_rows, read_in_each_warp
+from pallas_attn.parts.mosaic.selected import SelectedSource
+from pallas_attn.parts.mosaic.source import TileSource
+from pallas_attn.parts.mosaic.stream import Stream, Tile
+
+Carry = TypeVar("Carry")
+Visit = Callable[[Any, jax.Array], None]  # Takes a split, and its first step.
+
+
+class Queries(NamedTuple):
+    """The query rows that a consumer takes, and where it keeps them."""
+
+    gmem: Any
+    rows: jax.Array
+    smem: Any
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DecodeCta:
+    """One CTA of the attention kernel, with a method for each warpgroup."""
+
+    options: Options
+    config: MosaicDecodeConfig
+    schedule: DecodeSchedule | SplitList
+    num_q_heads: int
+    refs: Operands
+    tables: Any  # The schedule's.
+    results: Results
+    source: TileSource
+    q_smem: Any
+    swaps: swap_ab.SwapBuffers | None
+    mail: Any  # A wide CTA's, or None.
+
+    def producer(self) -> None:
+        """Starts the copies of every tile."""
+
+        def load(split: DecodeSplit, step: jax.Array) -> None:
+            if self.config.wide:
+                pl.when(step > 0)(lambda: self._prefetch_queries(split))
+            start = functools.partial(cast(PageSource, self.source).load, split.request)
+            self._for_each_tile(split, step, lambda tile, _: start(tile), None)
+
+        def gather(split: DecodeSplit, step: jax.Array) -> None:
+            source = cast(SelectedSource, self.source)
+            found = source.look_up(split.request, self._tile(split, step, 0))
+            self._for_each_tile(split, step, functools.partial(source.gather, split.request), found)
+
+        self.source.close(self._for_each_split(gather if self.refs.selection else load))
+
+    def converter(self) -> None:
+        """Converts every tile."""
+        take = functools.partial(convert, self._stream, interpret=self.options.target.interpret)
+
+        def visit(split: DecodeSplit, step: jax.Array) -> None:
+            self._for_each_tile(split, step, lambda tile, _: take(tile), None)
+
+        steps = self._for_each_split(visit)
+        for ring in self._stream.operands:
+            ring.close(steps)
+
+    def consumer(self) -> None:
+        """Attends to every split."""
+        self._for_each_split(self._attender())
+        if self.mail is not None:
+            self.mail.close()
+
+    def follower(self) -> None:
+        """Adds the second half of every split's values."""
+        self.mail.open()
+        self._for_each_split(self._follow_request)
+
+    def _attender(self) -> Visit:
+        """Returns what a consumer does with a split of one request."""
+        layout = (swap_ab.SwapABConsumer if self.config.swap_ab else Consumer).layout
+        tokens, rows = self._rows(layout.reduce(1))
+
+        def attend(split: DecodeSplit, step: jax.Array) -> None:
+            queries = Queries(self.refs.q.at[split.request], rows, self.q_smem)
+            state = self._attend(self.config, queries, self._mask(split, tokens), split, step)
+            self._store(split, state, rows, layout)
+
+        return attend
+
+    def _attend(
+        self,
+        config: MosaicDecodeConfig,
+        queries: Queries,
+        mask: Mask,
+        split: DecodeSplit,
+        step: jax.Array,
+    ) -> State:
+        kind: type[Consumer] = Consumer
+        take_tiles: Any = loops.overlapped if config.overlap else loops.in_turn
+        fields: Any = {"source": self.source, "q_smem": queries.smem, "fused": config.overlap}
+        if config.swap_ab:
+            kind = swap_ab.SwapABConsumer
+            fields |= {"buffers": self.swaps}
+        elif config.wide:
+            kind = wide.Leader
+            take_tiles = wide.lead
+            fields |= {"mail": self.mail, "fused": True}
+        elif config.num_consumers > 1:
+            fields |= {"fused": True}
+        refs = self.refs._replace(q=queries.gmem)
+        consumer = kind.open(self.options, refs, queries.rows, mask=mask, **fields)
+        count = self._tiles(split)[1]
+
+        def some_keys() -> tuple[SoFar, Any]:
+            so_far = take_tiles(consumer, functools.partial(self._tile, split, step), count)
+            return so_far, self.source.had_bad_page(step, step + count - 1)
+
+        so_far, bad_page = lax.cond(count > 0, some_keys, lambda: (consumer.start(), False))
+        bad_page |= split.kv_len > self._capacity
+        return consumer.finalize(so_far, bad_page)
+
+    def _follow(self, split: DecodeSplit, step: jax.Array) -> State:
+        tiles = functools.partial(self._tile, split, step)
+        return wide.follow(self._stream, self.mail, tiles, self._tiles(split)[1])
+
+    def _follow_request(self, split: DecodeSplit, step: jax.Array) -> None:
+        state = self._follow(split, step)
+        _, rows = self._rows(registers.PER_ROW)
+        self._store(split, state, rows, registers.WGMMA, wide.FOLLOWER_CHANNEL)
+
+    @property
+    def _stream(self) -> Stream:
+        return self.source.stream
+
+    def _rows(self, layout: Any) -> tuple[jax.Array, jax.Array]:
+        """Returns the token of each of this CTA's rows, and its row in a request, or -1."""
+        block_q = self.config.block_q
+        return self._locate(
+            registers.iota((block_q,), 0, layout) + lax.axis_index("rows") * block_q
+        )
+
+    def _locate(self, index: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Returns the same for any of the rows that a request has for this KV head."""
+        group = self.num_q_heads // self.options.spec.num_kv_heads
+        tokens = lax.div(index, group)
+        heads = self.source.head * group + lax.rem(index, group)
+        exists = tokens < self.schedule.batch.q_len
+        return tokens, jnp.where(exists, tokens * self.num_q_heads + heads, -1)
+
+    def _prefetch_queries(self, split: DecodeSplit) -> None:
+        """Gains 4% where a CTA has many short requests, since its tensor cores wait for these."""
+        layout = registers.vector_layout(self.config.block_q)
+        _, rows = self._rows(layout)
+        q_gmem = self.refs.q.at[split.request]
+        prefetch_rows(q_gmem, rows, layout, interpret=self.options.target.interpret)
+
+    def _mask(self, split: DecodeSplit, tokens: jax.Array) -> Mask:
+        if self.refs.selection:
+            return SelectionMask(self._stream)
+        q_len = self.schedule.batch.q_len
+
+        def visible(token: jax.Array | int) -> tuple[jax.Array, jax.Array]:
+            start, stop = masks.visible_keys(split.kv_len, q_len, token, self.options.window)
+            return jnp.maximum(start, split.start), jnp.minimum(stop, split.stop)
+
+        return RangeMask(visible(tokens), unmasked=(visible(q_len - 1)[0], visible(0)[1]))
+
+    def _store(
+        self, split: DecodeSplit, state: State, rows: jax.Array, layout: Any, first_channel: int = 0
+    ) -> None:
+        *finished, partials = self.results
+        where: Any = {"first_channel": first_channel, "interpret": self.options.target.interpret}
+
+        def whole() -> None:
+            out, lse = (None if ref is None else ref.at[split.request] for ref in finished)
+            epilogue.store_result(out, lse, rows, state, self.refs.sinks, layout, **where)
+
+        def part(partials: State) -> None:
+            epilogue.store_partial(partials, split.partial, rows, state, layout, **where)
+
+        if partials is None:
+            return whole()
+        lax.cond(split.partial < 0, whole, functools.partial(part, partials))
+
+    @property
+    def _capacity(self) -> int:
+        return splitting.max_keys(self.options, self.refs)
+
+    def _tiles(self, split: DecodeSplit) -> tuple[jax.Array, jax.Array]:
+        first = lax.div(split.start, self.config.block_kv)
+        count = cdiv(split.stop, self.config.block_kv) - first
+        return first, jnp.where(split.start < split.stop, count, 0)
+
+    def _counting(self, run: Visit) -> Callable[[Any, jax.Array], jax.Array]:
+        """Returns a function that calls `run` and returns the step after the split's last."""
+
+        def visit(split: Any, step: jax.Array) -> jax.Array:
+            split = split._replace(stop=jnp.minimum(split.stop, self._capacity))
+            run(split, step)
+            return step + self._tiles(split)[1]
+
+        return visit
+
+    def _for_each_split(self, run: Visit) -> jax.Array:
+        """Calls `run` with each split and its first step. Returns the number of steps."""
+        visit = self._counting(run)
+        worker = lax.axis_index("worker")
+        read_all = functools.partial(read_in_each_warp, interpret=self.options.target.interpret)
+        return self.schedule.for_each_split(self.tables, worker, visit, jnp.int32(0), read_all)
+
+    def _for_each_tile(
+        self, split: DecodeSplit, step: jax.Array, run: Callable[[Tile, Carry], Carry], carry: Carry
+    ) -> Carry:
+        def visit(i: jax.Array, carry: Carry) -> Carry:
+            return run(self._tile(split, step, i), carry)
+
+        return lax.fori_loop(0, self._tiles(split)[1], visit, carry)
+
+    def _tile(self, split: DecodeSplit, step: jax.Array, i: jax.Array | int) -> Tile:
+        origin = (self._tiles(split)[0] + i) * self.config.block_kv
+        return Tile(step + i, origin, self.config.block_kv, split.start, split.stop)
