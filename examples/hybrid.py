@@ -1,4 +1,4 @@
-"""Runs a small Kimi Linear, a stack of KDA and latent attention, through prefill and then decode.
+"""Runs a small Kimi Linear, a stack of KDA and latent attention: prefill, a fork, and decode.
 
     python -m examples.hybrid
 
@@ -95,22 +95,52 @@ class Config(Model, mla.Config):
         return linear(out.reshape(len(x), -1), w["o_proj"]), memory
 
 
+def sample(
+    config: Model, weights: Weights, prompts: Sequence[bytes], samples: int, length: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Prefills each prompt once. Returns the tokens and log-probabilities of its samples, by row.
+
+    Rows share their prompt's pages. Their first step reads its slot and writes their own.
+    """
+    rows = np.arange(len(prompts) * samples)
+    prompt_of = rows // samples
+    firsts = prompt_of * samples
+    prompt_slots = len(rows) + np.arange(len(prompts))
+    lens = np.array(list(map(len, prompts)))
+    max_pages = -(-(int(lens.max()) + length) // PAGE_SIZE)
+    num_pages = len(rows) * max_pages
+    memory = empty_memory(config, num_pages, len(rows) + len(prompts), weights["embed"].dtype)
+    pages = pa.PageAllocator.empty(num_pages, PAGE_SIZE, len(rows), max_pages)
+
+    pages, _ = pages.reserve(np.where(rows == firsts, lens[prompt_of], 0))
+    offsets = np.cumsum([0, *lens])
+    packed = np.array(list(b"".join(prompts)))
+    batch = Batch(packed, offsets, lens, pages.table[::samples], prompt_slots)
+    logits, memory = forward(config, weights, memory, batch)
+    logits = logits[offsets[1:] - 1][prompt_of]
+
+    pages, src, dst, _ = pages.fork(np.where(rows == firsts, -1, firsts), lens[prompt_of])
+    memory = memory._replace(cache=pa.copy_slots(memory.cache, src, dst))
+    slots = prompt_slots[prompt_of]
+    tokens, logprobs = [], []
+    for step in range(length):
+        tokens.append(jax.random.categorical(jax.random.key(step), logits))
+        logprobs.append(jax.nn.log_softmax(logits)[rows, tokens[-1]])
+        kv_lens = lens[prompt_of] + step + 1
+        pages, _ = pages.reserve(kv_lens)
+        batch = Batch(tokens[-1], None, kv_lens, pages.table, slots, write_slots=rows)
+        logits, memory = forward(config, weights, memory, batch)
+        slots = rows
+    return np.transpose(tokens), np.transpose(logprobs)
+
+
 def main(argv: Sequence[str] | None = None) -> None:
-    """Continues three prompts greedily."""
+    """Samples two continuations of each of three prompts."""
     argparse.ArgumentParser(description=__doc__.splitlines()[0]).parse_args(argv)
     config, prompts = Config(), [b"A hybrid model keeps a state", b"and", b"some pages of keys."]
-    weights, memory = random_weights(config), empty_memory(config, 16, 8, jnp.bfloat16)
-    held = np.arange(12).reshape(3, 4), np.array([5, 0, 2])  # Each request's pages, and its slot.
-
-    lens, packed = np.array(list(map(len, prompts))), np.array(list(b"".join(prompts)))
-    offsets = np.cumsum([0, *lens])
-    logits, memory = forward(config, weights, memory, Batch(packed, offsets, lens, *held))
-    answers = [logits[offsets[1:] - 1].argmax(axis=1)]
-    for i in range(1, 12):
-        logits, memory = forward(config, weights, memory, Batch(answers[-1], None, lens + i, *held))
-        answers.append(logits.argmax(axis=1))
-    for prompt, answer in zip(prompts, np.transpose(answers), strict=True):
-        print(f"> {prompt.decode()}\n{answer.tolist()}\n")
+    tokens, _ = sample(config, random_weights(config), prompts, samples=2, length=12)
+    for prompt, answers in zip(prompts, np.split(tokens, len(prompts)), strict=True):
+        print(f"> {prompt.decode()}", *answers.tolist(), "", sep="\n")
 
 
 if __name__ == "__main__":

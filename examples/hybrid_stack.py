@@ -39,6 +39,7 @@ class Batch(NamedTuple):
     page_table: Any  # [B, max_pages]
     state_slots: Any  # [B], or to check drafts a slot for each: [B, T].
     num_accepted: Any = None  # [B]: how many of the last drafts were kept.
+    write_slots: Any = None  # [B]: where the new states go, if not in place. That forks them.
 
     @property
     def offsets(self) -> jax.Array:
@@ -90,6 +91,7 @@ class Step(NamedTuple):
         """Runs the convolution, and then the recurrence. Returns `[N, HV, V]`."""
         memory, batch, layer = self
         picks = {"state_indices": batch.state_slots, "fresh": batch.fresh, "layer": layer}
+        picks["write_indices"] = batch.write_slots
         recurrence: Any
         if batch.cu_lens is None:
             recurrence = pa.kda_packed_decode

@@ -171,18 +171,23 @@ def step(
     tokens: jax.Array,
     kv_lens: jax.Array,
     attend: Attend | None = None,
+    *,
+    shares_prefixes: bool = False,
 ) -> tuple[jax.Array, pa.PagedKVCache]:
     """Feeds each request one token, its `kv_lens`-th. Returns the next logits and the cache.
 
     A request of length 0 is idle: it writes nothing and reads nothing. `attend` replaces the
-    attention, for comparisons.
+    attention, for comparisons. With `shares_prefixes`, pages that requests have in common are read
+    once.
     """
     requests, positions = jnp.arange(len(tokens)), kv_lens - 1
     slots = pa.token_slots(page_table, requests, positions, page_size=cache.page_size)
-    plan = pa.plan_decode(kv_lens, cache, num_q_heads=config.num_attention_heads)
+    in_plan, in_call = (page_table, None) if shares_prefixes else (None, page_table)
+    heads = config.num_attention_heads
+    plan = pa.plan_decode(kv_lens, cache, num_q_heads=heads, page_table=in_plan)
 
     def decode(q: jax.Array, cache: pa.PagedKVCache, layer: jax.Array | int) -> jax.Array:
-        return pa.paged_decode(q, cache, page_table, plan, layer=layer)
+        return pa.paged_decode(q, cache, in_call, plan, layer=layer)
 
     x, cache = _forward(config, weights, cache, tokens, positions, slots, attend or decode)
     return _logits(config, weights, x), cache

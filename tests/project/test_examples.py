@@ -152,6 +152,60 @@ def test_engine_and_rollout_agree_and_stop_at_the_end_of_text():
     assert not engine.busy
 
 
+def score_alone(config, weights, prompt, samples, dtype):
+    """Returns the engine's log-probabilities of samples, with one in the batch at a time."""
+    cache = poisoned(llama.empty_cache(config, 256, 16, dtype))
+    engine = Engine(config, weights, cache, max_requests=1, max_tokens=32)
+    requests = [Request(prompt, len(sample.tokens), sample.tokens) for sample in samples]
+    for request in requests:
+        engine.submit(request)
+    while engine.busy:
+        engine.step()
+    return np.concatenate([request.logprobs for request in requests]).astype(FP32)
+
+
+def assert_scored_alike(config, weights, prompts, groups):
+    """The measure is how far the engine strays with the rollout's bfloat16 cache."""
+    got = np.concatenate([sample.logprobs for group in groups for sample in group]).astype(FP32)
+    exact, rounded = (
+        np.concatenate(
+            [score_alone(config, w, *x, dtype) for x in zip(prompts, groups, strict=True)]
+        )
+        for w, dtype in ((jax.tree.map(lambda x: x.astype(FP32), weights), FP32), (weights, BF16))
+    )
+    print(
+        "The largest errors, and the engine's:", abs(got - exact).max(), abs(rounded - exact).max()
+    )
+    assert_close("logprobs", got, exact, rounded)
+
+
+@pytest.mark.parametrize("length", [13, *on_gpu(2061)], ids=["short", "worth_sharing"])
+def test_samples_agree_with_scoring_each_alone_and_run_out_of_pages_harmlessly(length):
+    config = dataclasses.replace(TINY, eos_token_id=tuple(range(16)))
+    weights = llama.random_weights(config, FP32 if length < 100 else BF16)
+    prompts = [[5 + i % 200 for i in range(length)], list(range(32))]
+    samples = 4 if length < 100 else 32
+    pool = length // 16 + 2 + samples * 9 // 4
+    groups = generate.rollout(config, weights, prompts, 24, samples=samples, num_pages=pool)
+    rows = [sample for group in groups for sample in group]
+    ends = {
+        "pages" if x.out_of_pages else "text" if x.tokens[-1] < 16 else len(x.tokens) for x in rows
+    }
+    assert ends == {"pages", "text", 24}
+    assert_scored_alike(config, weights, prompts, groups)
+    with pytest.raises(ValueError, match=r"prompts need \d+ pages, and the pool has 3"):
+        generate.rollout(config, weights, prompts, 24, samples=samples, num_pages=3)
+
+
+@pytest.mark.gpu
+def test_smollm2s_samples_agree_with_scoring_each_alone(smollm2):
+    config, weights = llama.load(smollm2)
+    prompts = [prompt for prompt, _ in RECORDED["smollm2"]["requests"]]
+    groups = generate.rollout(config, weights, prompts, 12, samples=4)
+    assert len({tuple(sample.tokens) for sample in groups[1]}) > 1
+    assert_scored_alike(config, weights, prompts, groups)
+
+
 def assert_updates_in_place(lowered, pools):
     """Each of the pools' layers is larger than all the scratch memory."""
     memory, pools = lowered.compile().memory_analysis(), jax.tree.leaves(pools)
@@ -289,7 +343,26 @@ def test_hybrid_example_runs(monkeypatch, capsys):
     small = hybrid.Config(layer_types=SHORT_STACK, v_head_dim=32)
     monkeypatch.setattr(hybrid, "Config", lambda: small)
     hybrid.main([])
-    assert len(re.findall(r"\[(?:\d+, ){11}\d+\]", capsys.readouterr().out)) == 3
+    assert len(re.findall(r"\[(?:\d+, ){11}\d+\]", capsys.readouterr().out)) == 6
+
+
+@pytest.mark.filterwarnings("ignore:.*float32.*Using XLA")
+def test_forked_hybrid_samples_agree_with_scoring_each_alone():
+    config = hybrid.Config(layer_types=SHORT_STACK, v_head_dim=32)
+    weights, prompts = (
+        hybrid_stack.random_weights(config, FP32),
+        [b"A prompt past a page", b"x" * 20],
+    )
+    tokens, logprobs = hybrid.sample(config, weights, prompts, samples=2, length=4)
+    assert len(set(map(tuple, tokens))) == 4
+    for row, (answer, got) in enumerate(zip(tokens, logprobs, strict=True)):
+        memory = poisoned(hybrid_stack.empty_memory(config, 2, 1, FP32))
+        text = np.array([*prompts[row // 2], *answer])
+        held = np.array([[0, 1]]), np.array([0])
+        batch = hybrid_stack.Batch(text, np.array([0, 24]), np.array([24]), *held)
+        logits, _ = hybrid_stack.forward(config, weights, memory, batch)
+        want = jax.nn.log_softmax(logits)[np.arange(19, 23), answer]
+        np.testing.assert_allclose(got, want, rtol=0, atol=2e-4)
 
 
 @pytest.mark.gpu
