@@ -105,7 +105,7 @@ class Decode(attention.Attention):
         if self.vectorized or self.value_dim or self.head_dim > 256:
             return found
 
-        found["FlashInfer"] = flashinfer.contender(_for_flashinfer, self._unpack)
+        found["FlashInfer"] = flashinfer.contender(for_flashinfer, self._unpack)
         if self.fp8:
             found["cuDNN paged"] = "takes no FP8 cache"
         else:
@@ -124,7 +124,8 @@ class Decode(attention.Attention):
         return packed.reshape(-1, self.q_len, *packed.shape[1:])
 
 
-def _for_flashinfer(inputs: Inputs) -> flashinfer.Arrays:
+def for_flashinfer(inputs: Inputs) -> flashinfer.Arrays:
+    """Returns the inputs in FlashInfer's form."""
     return flashinfer.convert(*inputs, q_lens=inputs.q.shape[1])
 
 

@@ -56,7 +56,7 @@ def contender(
     window: int | None = None,
 ) -> Contender | str:
     """Returns the column, or why there is none."""
-    return _column(functools.partial(_settings, window=window), prepare, unpack)
+    return column(functools.partial(_settings, window=window), prepare, unpack)
 
 
 def latent_contender(
@@ -69,26 +69,25 @@ def latent_contender(
         return "takes no FP8 latent with a scale for each token"
 
     def settings(arrays: Arrays) -> dict[str, pytorch.Planner]:
-        plan = functools.partial(
-            _Batch(arrays, None).latent, case.value_size, case.options["scale"]
-        )
+        plan = functools.partial(Batch(arrays, None).latent, case.value_size, case.options["scale"])
         return {f"{x.upper()}, MLA": functools.partial(plan, x) for x in ("fa2", "fa3")}
 
-    return _column(settings, prepare, unpack)
+    return column(settings, prepare, unpack)
 
 
 def expanded_contender(prepare: Callable[[Any], tuple[Any, ...]]) -> Contender | str:
     """Returns the column of one prompt whose dense q, k and v differ in size, and its length."""
 
     def plan(q: Any, k: Any, v: Any, lens: Any) -> Callable[..., Any]:
-        batch = _Batch(Arrays(q[0], None, None, None, lens, lens), None)
+        batch = Batch(Arrays(q[0], None, None, None, lens, lens), None)
         kernel = batch.ragged(k.shape[2], k.shape[3], v.shape[3])
         return lambda dense: kernel(*(x[0] for x in dense[:3]))
 
-    return _column(lambda dense: {"FA3, contiguous": functools.partial(plan, *dense)}, prepare)
+    return column(lambda dense: {"FA3, contiguous": functools.partial(plan, *dense)}, prepare)
 
 
-def _column(settings: Callable[..., Any], *steps: Any) -> Contender | str:
+def column(settings: Callable[..., Any], *steps: Any) -> Contender | str:
+    """Returns a column with the given settings, or why there is none."""
     why = pytorch.obstacle("flashinfer", "flashinfer-python")
     return why or Contender(settings, *steps, role="peer", in_pytorch=True)
 
@@ -97,7 +96,7 @@ Kernel = Callable[[Arrays], Any]
 
 
 def _settings(arrays: Arrays, window: int | None) -> dict[str, pytorch.Planner]:
-    batch = _Batch(_view_fp8(arrays), window)
+    batch = Batch(_view_fp8(arrays), window)
     plans: dict[str, Callable[[], Kernel]] = {"FA2": functools.partial(batch.paged, "fa2")}
     if batch.q_lens.max() <= 8:
         plans["FA2, unsplit"] = functools.partial(batch.paged, "fa2", disable_split_kv=True)
@@ -122,42 +121,51 @@ def _view_fp8(arrays: Arrays) -> Arrays:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Batch:
+class Batch:
     """Plans one batch for each kernel."""
 
     arrays: Arrays
     window: int | None
+    masked: bool = True
 
     @functools.cached_property
     def q_lens(self) -> np.ndarray:
+        """Each request's queries, on the host."""
         return self.arrays.q_lens.cpu().numpy()
 
     @functools.cached_property
     def kv_lens(self) -> np.ndarray:
+        """Each request's keys, on the host."""
         return self.arrays.kv_lens.cpu().numpy()
 
     @property
     def page_size(self) -> int:
+        """Tokens per page."""
         return self.arrays.kv.shape[1 if self.arrays.kv.ndim == 3 else 2]
 
     @property
     def causal(self) -> bool:
-        return bool(self.q_lens.max() > 1)
+        """Whether the queries need a mask."""
+        return self.masked and bool(self.q_lens.max() > 1)
+
+    @property
+    def last_page_lens(self) -> Any:
+        """The tokens in each request's last page."""
+        return self._tensor((self.kv_lens - 1) % self.page_size + 1)
 
     def split_sizes(self) -> list[int]:
         """Returns the splits worth trying, in pages."""
-        work, unit = int(self.kv_lens.sum()) * self._shape[1], max(self.page_size, 16)
+        work, unit = int(self.kv_lens.sum()) * self.shape[1], max(self.page_size, 16)
         sizes = {-(-work // (blocks * unit)) * unit for blocks in _BLOCKS}
         return [size // self.page_size for size in sorted(sizes) if size < self.kv_lens.max()]
 
-    def paged(self, backend: str, **splits: Any) -> Kernel:
-        wrapper = self._library.BatchPrefillWithPagedKVCacheWrapper(
-            self._workspace, backend=backend
-        )
+    def paged(self, backend: str, *, return_lse: bool = False, **splits: Any) -> Kernel:
+        """Returns FA2 or FA3 on the pages."""
+        wrapper = self.library.BatchPrefillWithPagedKVCacheWrapper(self.workspace, backend=backend)
         wrapper.plan(
-            *self._page_lists(),
-            self._tensor((self.kv_lens - 1) % self.page_size + 1),
-            *self._shape,
+            *self.page_lists(),
+            self.last_page_lens,
+            *self.shape,
             self.page_size,
             window_left=self._window_left,
             use_token_head_sf=self.arrays.scales is not None,
@@ -167,28 +175,31 @@ class _Batch:
         def run(x: Arrays) -> Any:
             scales = None if x.scales is None else x.scales.unbind(1)
             out = x.q.new_empty(x.q.shape)  # One that it made itself would be zeroed first.
-            return wrapper.run(x.q, _view_fp8(x).kv, out=out, kv_cache_sf=scales, enable_pdl=True)
+            options = {"kv_cache_sf": scales, "return_lse": return_lse, "enable_pdl": True}
+            return wrapper.run(x.q, _view_fp8(x).kv, out=out, **options)
 
         return run
 
     def contiguous(self) -> Kernel:
-        kernel = self.ragged(*self._shape[1:], self._shape[-1])
+        """Returns FA3 on the pool's one page."""
+        kernel = self.ragged(*self.shape[1:], self.shape[-1])
         return lambda x: kernel(x.q, *x.kv[0])
 
     def ragged(self, num_kv_heads: int, head_dim: int, value_dim: int) -> Callable[..., Any]:
         """Returns FA3 as a function of packed q, k and v."""
-        wrapper = self._library.BatchPrefillWithRaggedKVCacheWrapper(self._workspace, backend="fa3")
+        wrapper = self.library.BatchPrefillWithRaggedKVCacheWrapper(self.workspace, backend="fa3")
         offsets = map(self._offsets, (self.q_lens, self.kv_lens))
         sizes = self.arrays.q.shape[1], num_kv_heads, head_dim, value_dim
         wrapper.plan(*offsets, *sizes, window_left=self._window_left, **self._options)
         return functools.partial(wrapper.run, enable_pdl=True)
 
     def latent(self, value_dim: int, scale: float, backend: str) -> Kernel:
-        mla = self._library.mla
+        """Returns an MLA kernel."""
+        mla = self.library.mla
         _, num_heads, width = self.arrays.q.shape
-        wrapper = mla.BatchMLAPagedAttentionWrapper(self._workspace, backend=backend)
+        wrapper = mla.BatchMLAPagedAttentionWrapper(self.workspace, backend=backend)
         wrapper.plan(
-            metadata=mla.MLAPlanMetadata.csr(*self._page_lists(), self.arrays.kv_lens),
+            metadata=mla.MLAPlanMetadata.csr(*self.page_lists(), self.arrays.kv_lens),
             num_heads=num_heads,
             head_dim_ckv=value_dim,
             head_dim_kpe=width - value_dim,
@@ -199,21 +210,24 @@ class _Batch:
         return lambda x: wrapper.run(query=x.q, kv_cache=x.kv)
 
     def persistent(self) -> Kernel:
-        wrapper, lens = self._library.BatchAttention(), self.arrays.kv_lens
-        sizes = *self._shape, self._shape[-1], self.page_size
-        wrapper.plan(*self._page_lists(), lens, *sizes, **self._options)
+        """Returns the kernel for mixed batches."""
+        wrapper, lens = self.library.BatchAttention(), self.arrays.kv_lens
+        sizes = *self.shape, self.shape[-1], self.page_size
+        wrapper.plan(*self.page_lists(), lens, *sizes, **self._options)
         return lambda x: wrapper.run(x.q, x.kv)[0]
 
     def xqa(self) -> Kernel:
-        workspace = self._workspace.new_zeros(_WORKSPACE_BYTES)  # It holds counters.
+        """Returns TensorRT-LLM's decode kernel."""
+        workspace = self.workspace.new_zeros(_WORKSPACE_BYTES)  # It holds counters.
         longest = int(self.kv_lens.max())
-        return lambda x: self._library.decode.xqa_batch_decode_with_kv_cache(
+        return lambda x: self.library.decode.xqa_batch_decode_with_kv_cache(
             x.q, x.kv, workspace, x.page_table, x.kv_lens, longest, self._scale, enable_pdl=True
         )
 
     def fmha_v2(self) -> Kernel:
+        """Returns its prefill kernel."""
         options = {
-            "workspace_buffer": self._workspace,
+            "workspace_buffer": self.workspace,
             "max_q_len": int(self.q_lens.max()),
             "max_kv_len": int(self.kv_lens.max()),
             "bmm1_scale": self._scale,
@@ -224,22 +238,23 @@ class _Batch:
             "mask_mode": "sliding_window" if self.window else "causal",
             "window_left": self._window_left,
         }
-        return lambda x: self._library.prefill.trtllm_fmha_v2_prefill(
+        return lambda x: self.library.prefill.trtllm_fmha_v2_prefill(
             (x.q, x.kv), "Q_PAGED_KV_NHD", seq_lens=x.kv_lens, block_tables=x.page_table, **options
         )
 
     @property
-    def _library(self) -> Any:
+    def library(self) -> Any:
+        """The module."""
         return importlib.import_module("flashinfer")
 
     @property
-    def _shape(self) -> tuple[int, int, int]:
+    def shape(self) -> tuple[int, int, int]:
         """Query heads, KV heads and their size."""
         return self.arrays.q.shape[1], *self.arrays.kv.shape[3:]
 
     @property
     def _scale(self) -> float:
-        return self._shape[-1] ** -0.5
+        return self.shape[-1] ** -0.5
 
     @property
     def _window_left(self) -> int:
@@ -251,14 +266,15 @@ class _Batch:
         kv_dtype = q.dtype if kv is None else kv.dtype
         return {"causal": self.causal, "q_data_type": q.dtype, "kv_data_type": kv_dtype}
 
-    def _page_lists(self) -> tuple[Any, Any, Any]:
+    def page_lists(self) -> tuple[Any, Any, Any]:
         """Returns the offsets of each request's queries and pages, and the pages."""
         table, pages = self.arrays.page_table.cpu().numpy(), -(-self.kv_lens // self.page_size)
         used = table[np.arange(table.shape[1]) < pages[:, None]]
         return self._offsets(self.q_lens), self._offsets(pages), self._tensor(used)
 
     @functools.cached_property
-    def _workspace(self) -> Any:
+    def workspace(self) -> Any:
+        """The kernels' scratch memory."""
         return self.arrays.q.new_empty(_WORKSPACE_BYTES, dtype=pytorch.load().uint8)
 
     def _offsets(self, sizes: np.ndarray) -> Any:

@@ -13,6 +13,7 @@ from bench.hybrid import DecodeLayer, KdaPrefill, MixedBatch, PackedConv
 from bench.kda import KdaDecode
 from bench.layer import Append, AttentionLayer
 from bench.prefill import Prefill
+from bench.sharing import Planning, SharedDecode
 from bench.sparse import Sparse
 
 _SMALL_HEADS: dict[str, Any] = {"heads": (32, 4), "head_dim": 64}
@@ -265,12 +266,58 @@ _LAYER: list[Case] = [
     ),
 ]
 
+
+_BESIDE_UNSHARED = ("ours", "unshared", *FLOORS)
+_BESIDE_CASCADE = ("ours", "unshared", "FlashInfer", *FLOORS)
+_IN_BOTH_KERNELS = ("ours", "unshared", "backend=triton", "unshared triton", *FLOORS)
+
+
+def _groups(groups: int, members: int, prefix: int, **fields: Any) -> SharedDecode:
+    lens = (prefix + 256,) * (groups * members)
+    fields = _LLAMA | {"columns": _BESIDE_UNSHARED} | fields
+    return SharedDecode(lens=lens, members=members, prefix=prefix, **fields)
+
+
+def _nothing_shared(*lens: int) -> SharedDecode:
+    return SharedDecode(lens=lens, columns=_BESIDE_UNSHARED, **_LLAMA)
+
+
+def _planning(groups: int, members: int, prefix: int) -> Planning:
+    case = _groups(groups, members, prefix, table_tokens=131072, columns=("ours", "in XLA"))
+    return Planning(**vars(replace(case, target=25)))
+
+
+# Shared prefixes: where they gain most, where they might lose, and the planner's own time.
+_SHARING: list[Case] = [
+    _groups(8, 16, 4096, page_size=64, target=105, columns=_BESIDE_CASCADE),
+    _groups(1, 128, 16384, page_size=64, target=95, columns=_BESIDE_CASCADE),
+    _groups(8, 16, 4096, target=105, columns=_IN_BOTH_KERNELS),
+    _groups(1, 128, 16384, target=95, columns=_IN_BOTH_KERNELS),
+    _groups(8, 16, 4096, **_FP8),
+    _groups(8, 16, 4096, heads=(16, 1), **_MLA),
+    *(
+        _groups(64 // members, members, prefix)
+        for members in (2, 4, 8, 64)
+        for prefix in (256, 1024, 4096, 32768)
+    ),
+    _groups(1, 2, 256),
+    _groups(1, 2, 16384),
+    _groups(1, 8, 2048),
+    _nothing_shared(*[2048] * 8),
+    replace(_nothing_shared(*[4096] * 16), columns=_IN_BOTH_KERNELS),
+    _nothing_shared(*[1024] * 256),
+    _nothing_shared(*log_normal(48, 4096)),
+    _planning(16, 16, 4096),
+    _planning(1, 256, 130816),
+]
+
 GROUPS = {
     "headline": _HEADLINE,
     "shapes": _SHAPES,
     "latent": _LATENT,
     "hybrid": _HYBRID,
     "layer": _LAYER,
+    "sharing": _SHARING,
     "backends": _BACKENDS,
 }
 
@@ -292,4 +339,5 @@ SMALL: list[Case] = [
     DecodeLayer(size=2, heads=(1, 1), head_dim=64),
     Append(tokens=32, **_LLAMA, **_FP8),
     AttentionLayer(lens=(40, 40), **_LLAMA),
+    _groups(1, 2, 256, heads=(4, 1)),
 ]

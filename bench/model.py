@@ -33,10 +33,10 @@ SMALL, SMALL_BATCHES = llama.Config(256, 128, 256, 2, 2, 1), {"100 + 3 x 40": [1
 LAYERS = ("unrolled", "scan")
 
 _CUDNN = "cuDNN paged"  # Its failure is reported, and any other stops the benchmark.
-_PAGE_SIZE = 16
+PAGE_SIZE = 16
 _VALUE_GAIN = 16  # An average of many values is small. This keeps it visible in the logits.
 _FLOOR_BYTES = 2**30  # Of the array whose read gives the bandwidth.
-_TOLERANCE = 0.05  # Relative L2 error of a request's logits, after every layer has rounded.
+TOLERANCE = 0.05  # Relative L2 error of a request's logits, after every layer has rounded.
 
 
 def gathered(table: jax.Array, lens: jax.Array) -> llama.Attend:
@@ -74,7 +74,7 @@ def _normal(seed: int, count: int, shape: tuple[int, ...], gain: float) -> jax.A
     return lax.map(lambda key: (gain * jax.random.normal(key, shape)).astype(jnp.bfloat16), keys)
 
 
-def _weights(config: llama.Config, layers: str) -> Weights:
+def random_weights(config: llama.Config, layers: str) -> Weights:
     """Draws the same weights on the device, as a list of layers or stacked."""
     seeds, count = itertools.count(2), config.num_hidden_layers
 
@@ -93,8 +93,9 @@ def _weights(config: llama.Config, layers: str) -> Weights:
     return outer | {"layers": [{name: x[i] for name, x in apart.items()} for i in range(count)]}
 
 
-def _cache(config: llama.Config, num_pages: int) -> pa.PagedKVCache:
-    shape = num_pages, _PAGE_SIZE, config.num_key_value_heads, config.head_dim
+def random_cache(config: llama.Config, num_pages: int) -> pa.PagedKVCache:
+    """Draws a cache for all layers."""
+    shape = num_pages, PAGE_SIZE, config.num_key_value_heads, config.head_dim
     count = config.num_hidden_layers
     return pa.PagedKVCache(_normal(0, count, shape, 1), _normal(1, count, shape, _VALUE_GAIN))
 
@@ -113,7 +114,7 @@ def _columns(layers: str) -> list[str]:
     return [x for x in ATTENTION if x != _CUDNN or jax.default_backend() == "gpu"]
 
 
-class _Steps:
+class Steps:
     """Runs one program again and again, on the cache that it last returned."""
 
     def __init__(self, program: Any, weights: Weights, cache: Any, inputs: Any) -> None:
@@ -121,16 +122,19 @@ class _Steps:
         self.logits, self.cache = self._step(cache)
 
     def queued(self, times: int) -> None:
+        """Queues so many steps, and waits for the last."""
         for _ in range(times):
             self.logits, self.cache = self._step(self.cache)
         self.logits.block_until_ready()
 
     def awaited(self, times: int) -> None:
+        """Waits for each of so many steps."""
         for _ in range(times):
             self.queued(1)
 
 
-def _milliseconds(replay: Callable[[int], Any], repeats: int) -> float:
+def milliseconds(replay: Callable[[int], Any], repeats: int) -> float:
+    """Returns the median time of a replay."""
     (times,) = clocks.replay_times({"a column": replay}, repeats).values()
     return round(statistics.median(times) / 1e3, 2)
 
@@ -144,7 +148,7 @@ def _bytes_per_ms(repeats: int) -> float:
     def replay(times: int) -> None:
         jax.block_until_ready([read(words) for _ in range(10 * times)])
 
-    return 10 * words.nbytes / _milliseconds(replay, repeats)
+    return 10 * words.nbytes / milliseconds(replay, repeats)
 
 
 def _least_bytes(config: llama.Config, weights: Weights, lens: list[int]) -> int:
@@ -180,18 +184,18 @@ def _time_columns(
         if isinstance(program, str):
             not_run[attention] = program
             continue
-        steps = _Steps(program, weights, cache, inputs)
+        steps = Steps(program, weights, cache, inputs)
         want = steps.logits if want is None else want
-        fault = checking.fault([steps.logits], want, _TOLERANCE)
+        fault = checking.fault([steps.logits], want, TOLERANCE)
         if fault and attention != _CUDNN:
             raise SystemExit(f"{attention} {fault}.")
         if fault:
             not_run[attention] = fault
         else:
             is_slow = attention == "XLA gather"
-            times[attention] = _milliseconds(steps.queued, 1 if is_slow else repeats)
+            times[attention] = milliseconds(steps.queued, 1 if is_slow else repeats)
         if attention == "ours":
-            times["ours, awaited"] = _milliseconds(steps.awaited, repeats)
+            times["ours, awaited"] = milliseconds(steps.awaited, repeats)
         cache = steps.cache
     return {"ms": times, "not_run": not_run}, want
 
@@ -207,21 +211,21 @@ def _memory(program: Any, cache: pa.PagedKVCache) -> dict[str, int]:
 
 def measure(config: llama.Config, batches: dict[str, list[int]], repeats: int) -> list[Any]:
     """Returns a row for each batch and way through the layers."""
-    pages = {name: -(-np.array(lens) // _PAGE_SIZE) for name, lens in batches.items()}
+    pages = {name: -(-np.array(lens) // PAGE_SIZE) for name, lens in batches.items()}
     inputs = {
         name: (shuffled_table(pages[name]), jnp.arange(len(lens)), jnp.array(lens))
         for name, lens in batches.items()
     }
 
     def make_cache(batch: str) -> pa.PagedKVCache:
-        return _cache(config, int(pages[batch].sum()))
+        return random_cache(config, int(pages[batch].sum()))
 
     def lower(run: _Run) -> Any:
         def step(weights: Weights, cache: Any, table: Any, tokens: Any, lens: Any) -> Any:
             attend = ATTENTION[run.attention](table, lens)
             return llama.step(config, weights, cache, table, tokens, lens, attend)
 
-        shapes = jax.eval_shape(lambda: (_weights(config, run.layers), make_cache(run.batch)))
+        shapes = jax.eval_shape(lambda: (random_weights(config, run.layers), make_cache(run.batch)))
         return jax.jit(step, donate_argnums=1).lower(*shapes, *inputs[run.batch])
 
     runs = [_Run(b, x, attention) for b in batches for x in LAYERS for attention in _columns(x)]
@@ -231,7 +235,7 @@ def measure(config: llama.Config, batches: dict[str, list[int]], repeats: int) -
     rows = []
     logits: dict[str, jax.Array] = {}
     for layers in LAYERS:
-        weights = _weights(config, layers)
+        weights = random_weights(config, layers)
         for batch, lens in batches.items():
             own = {x: programs[_Run(batch, layers, x)] for x in _columns(layers)}
             cache = make_cache(batch)
@@ -245,6 +249,12 @@ def measure(config: llama.Config, batches: dict[str, list[int]], repeats: int) -
     return rows
 
 
+def heading(results: dict[str, Any]) -> str:
+    """Says where a run was made, and in what unit."""
+    run = f"{results['device']}, {results['date']}, JAX {results['versions']['jax']}"
+    return f"{run}. Milliseconds by the wall clock."
+
+
 def render(results: dict[str, Any]) -> str:
     """Returns the table of whole decode steps."""
     columns = dict.fromkeys(name for row in results["rows"] for name in row["ms"])
@@ -254,14 +264,13 @@ def render(results: dict[str, Any]) -> str:
         | {f"{name} MiB": f"{size / 2**20:.0f}" for name, size in row["bytes"].items()}
         for row in results["rows"]
     ]
-    heading = f"{results['device']}, {results['date']}, JAX {results['versions']['jax']}."
     reasons = [
         f"\nNot run: on {row['batch']}, {name} {why.rstrip('.')}.\n"
         for row in results["rows"]
         for name, why in row["not_run"].items()
     ]
     table = tables.table(cells)
-    return f"{heading} Milliseconds by the wall clock.\n\n{table}\n{''.join(reasons)}"
+    return f"{heading(results)}\n\n{table}\n{''.join(reasons)}"
 
 
 def main(argv: Sequence[str] | None = None) -> None:

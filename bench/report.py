@@ -7,7 +7,7 @@ import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from bench import chart, groups, model, tables
+from bench import chart, groups, model, rollout, tables
 from bench.machine import ROOT
 from bench.tables import Race, Row
 from scripts import marks
@@ -16,11 +16,11 @@ RESULTS = ROOT / "bench/results"
 CHART = ROOT / "docs/speed.svg"
 
 _LIBRARIES = ("cuDNN", "FlashInfer", "FLA", "JLA")
-_RACED_GROUPS = ("headline", "shapes", "latent", "hybrid")
+_RACED_GROUPS = ("headline", "shapes", "latent", "hybrid", "sharing")
 
 
 def path(name: str) -> pathlib.Path:
-    """Returns the file that records a group, or "model"."""
+    """Returns the file that records a group, "model" or "rollout"."""
     return RESULTS / f"h100_{name}.json"
 
 
@@ -123,6 +123,7 @@ def current_pages() -> dict[pathlib.Path, str]:
         ("README.md", "results", scoreboard(rows)),
         ("docs/performance.md", "results", summaries(rows)),
         ("docs/performance.md", "steps", model.render(json.loads(path("model").read_text()))),
+        ("docs/rollouts.md", "steps", rollout.render(json.loads(path("rollout").read_text()))),
     ]
     for name, mark, text in parts:
         page = ROOT / name
