@@ -273,20 +273,33 @@ def render(results: dict[str, Any]) -> str:
     return f"{heading(results)}\n\n{table}\n{''.join(reasons)}"
 
 
-def main(argv: Sequence[str] | None = None) -> None:
-    """Runs the command line."""
-    parser = argparse.ArgumentParser(prog="python -m bench.model", description=__doc__)
-    parser.add_argument(
-        "--out", type=pathlib.Path, default="build/model.json", help="JSON to write"
-    )
+def command_line(
+    name: str,
+    description: str | None,
+    argv: Sequence[str] | None,
+    measure: Callable[[bool], list[Any]],
+    render: Callable[[dict[str, Any]], str],
+) -> None:
+    """Runs and saves a benchmark of whole steps. `measure` is told whether there is a GPU."""
+    parser = argparse.ArgumentParser(prog=f"python -m bench.{name}", description=description)
+    default = f"build/{name}.json"
+    parser.add_argument("--out", type=pathlib.Path, default=default, help="JSON to write")
     args = parser.parse_args(argv)
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")  # Weights and cache are 47 GiB.
     if not (on_gpu := jax.default_backend() == "gpu"):
         print("No GPU: running a tiny model on the XLA back end. Its times say nothing of a GPU.")
-    rows = measure(*((LLAMA3_8B, BATCHES) if on_gpu else (SMALL, SMALL_BATCHES)), repeats=5)
-    results = machine.describe() | {"rows": rows}
+    results = machine.describe() | {"rows": measure(on_gpu)}
     tables.save(results, args.out)
     print(f"{render(results)}\nWrote {args.out}")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Runs the command line."""
+
+    def rows(on_gpu: bool) -> list[Any]:
+        return measure(*((LLAMA3_8B, BATCHES) if on_gpu else (SMALL, SMALL_BATCHES)), repeats=5)
+
+    command_line("model", __doc__, argv, rows, render)
 
 
 if __name__ == "__main__":

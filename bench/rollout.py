@@ -1,9 +1,7 @@
 """Times a rollout's step on a Llama-3-8B-shaped model, and the allocator's work beside it."""
 
-import argparse
 import concurrent.futures
 import functools
-import pathlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import pallas_attn as pa
-from bench import checking, machine, model, tables
+from bench import checking, model, tables
 from bench.model import PAGE_SIZE
 from bench.sharing import shared_table
 from examples import llama
@@ -22,7 +20,7 @@ Batch = tuple[int, int, int, int]
 BATCHES: list[Batch] = [(16, 16, 4096, 256), (16, 32, 4096, 256)]
 SMALL_BATCHES: list[Batch] = [(2, 2, 32, 16)]
 
-_TABLE_TOKENS = 32  # A table is so many prompts wide.
+_TABLE_PROMPTS = 32  # A table is so many prompts wide.
 _CALLS = 32  # Of the allocator, in one program.
 
 
@@ -32,17 +30,17 @@ def _inputs(batch: Batch) -> tuple[tuple[jax.Array, ...], int]:
     size = prompts * samples
     pages = prefix // PAGE_SIZE
     own_pages = np.full(size, own // PAGE_SIZE)
-    table = shared_table(prompts, samples, pages, own_pages, width=pages * _TABLE_TOKENS)
+    table = shared_table(prompts, samples, pages, own_pages, width=pages * _TABLE_PROMPTS)
     inputs = table, jnp.arange(size), jnp.full(size, prefix + own)
     return inputs, int(prompts * pages + own_pages.sum())
 
 
 def _lower_step(config: llama.Config, batch: Batch, *, shares: bool) -> Any:
     inputs, num_pages = _inputs(batch)
-    make = model.random_weights, model.random_cache
-    shapes = jax.eval_shape(lambda: (make[0](config, "scan"), make[1](config, num_pages)))
+    weights = jax.eval_shape(lambda: model.random_weights(config, "scan"))
+    cache = jax.eval_shape(lambda: model.random_cache(config, num_pages))
     step = functools.partial(llama.step, config, shares_prefixes=shares)
-    return jax.jit(step, donate_argnums=1).lower(*shapes, *inputs)
+    return jax.jit(step, donate_argnums=1).lower(weights, cache, *inputs)
 
 
 def _allocator_ms(batch: Batch, repeats: int) -> float:
@@ -51,7 +49,7 @@ def _allocator_ms(batch: Batch, repeats: int) -> float:
     size = prompts * samples
     rows = jnp.arange(size)
     _, num_pages = _inputs(batch)
-    width = prefix // PAGE_SIZE * _TABLE_TOKENS
+    width = prefix // PAGE_SIZE * _TABLE_PROMPTS
 
     @jax.jit(donate_argnums=0)
     def steps(pages: pa.PageAllocator) -> tuple[pa.PageAllocator, jax.Array]:
@@ -117,17 +115,12 @@ def render(results: dict[str, Any]) -> str:
 
 def main(argv: Sequence[str] | None = None) -> None:
     """Runs the command line."""
-    parser = argparse.ArgumentParser(prog="python -m bench.rollout", description=__doc__)
-    parser.add_argument(
-        "--out", type=pathlib.Path, default="build/rollout.json", help="JSON to write"
-    )
-    args = parser.parse_args(argv)
-    if not (on_gpu := jax.default_backend() == "gpu"):
-        print("No GPU: running a tiny model on the XLA back end. Its times say nothing of a GPU.")
-    sizes = (model.LLAMA3_8B, BATCHES) if on_gpu else (model.SMALL, SMALL_BATCHES)
-    results = machine.describe() | {"rows": measure(*sizes, repeats=5)}
-    tables.save(results, args.out)
-    print(f"{render(results)}\nWrote {args.out}")
+
+    def rows(on_gpu: bool) -> list[Any]:
+        sizes = (model.LLAMA3_8B, BATCHES) if on_gpu else (model.SMALL, SMALL_BATCHES)
+        return measure(*sizes, repeats=5)
+
+    model.command_line("rollout", __doc__, argv, rows, render)
 
 
 if __name__ == "__main__":

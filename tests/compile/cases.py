@@ -197,8 +197,11 @@ _OTHER_PATHS = {
     "dense prefill, unaligned, 512": prefill(4099, (8, 2), 512),
     "sparse, latent": sparse(4, (64, 1), (576, 512), 1, BF16, BF16, **_LATENT, **extras(64)),
     "sparse, 512": sparse(4, (64, 1), 512, 1, BF16, BF16, **extras(64)),
-    "sharing, 512 requests": sharing(512, 1, (32, 8), 128, 16, BF16, BF16, window=4096),
-    "sharing, vectorized": sharing(8, 1, (32, 8), 128, 16, BF16, BF16, "vectorized"),
+    "sharing, and its planner": sharing(
+        512, 1, (32, 8), 128, 16, BF16, BF16, window=4096, with_planner=True
+    ),
+    "sharing, vectorized": sharing(8, 2, (16, 2), 256, 16, BF16, BF16, "vectorized"),
+    "sharing, few requests": sharing(8, 1, (32, 8), 128, 16, BF16, BF16, **extras(32)),
     "decode, tabled": decode(300, 1, (32, 8), 128, 16, BF16, BF16),
     "latent decode, 256 requests": decode(256, 2, (128, 1), (576, 512), 64, FP16, FP16, **_LATENT),
     "decode, vectorized": decode(48, 4, (16, 1), 256, 16, BF16, BF16, "vectorized"),

@@ -4,7 +4,7 @@ import jax
 import pytest
 
 from tests.decode.sharing_cases import BEYOND_MOSAIC, CASES, GPU_CASES, make_shared
-from tests.support.machine import beyond_mosaic
+from tests.support.machine import beyond_mosaic, mosaic_on_gpu
 
 pytestmark = pytest.mark.usefixtures("eager_sharing")
 
@@ -15,8 +15,17 @@ def check(backend, problem, call):
     make_shared(**problem).check(backend, variant=jax.jit, **call)
 
 
-@pytest.mark.parametrize("name", CASES)
+_EVERYWHERE = "two_consumers", "window_ends_inside_the_prefix", "latent"
+
+
+@pytest.mark.parametrize("name", _EVERYWHERE)
 def test_matches_oracle(backend, name):
+    check(backend, *CASES[name])
+
+
+@mosaic_on_gpu
+@pytest.mark.parametrize("name", [name for name in CASES if name not in _EVERYWHERE])
+def test_other_case_matches_oracle(backend, name):
     check(backend, *CASES[name])
 
 

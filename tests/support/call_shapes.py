@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
 
 import pallas_attn as pa
 from pallas_attn.core.backends import Variant
+from pallas_attn.ops.decode import plan as plans
 from tests.support.problems import BF16, FP8, FP32
 
 spec = jax.ShapeDtypeStruct
@@ -33,13 +35,15 @@ def decode(size, q_len, heads, head_dim, page_size, dtype, cache_dtype, layout="
     return functools.partial(pa.paged_decode, **options), args
 
 
-def sharing(*shape, **options):
-    """`decode` on a plan that holds the table."""
+def sharing(*shape, with_planner=False, **options):
+    """`decode` on a plan that holds the table. Its planner's kernels are left out unless asked."""
     call, args = decode(*shape, **options)
 
     def step(q, cache, table, lens, backend=None):
         planned = {"num_q_heads": q.shape[2], "q_len": q.shape[1], "window": options.get("window")}
-        plan = pa.plan_decode(lens, cache, **planned, page_table=table)
+        finding = plans._in_stages if with_planner else lambda *_: jnp.resize(table, 2**12)
+        with mock.patch.object(plans, "_in_stages", finding):
+            plan = pa.plan_decode(lens, cache, **planned, page_table=table)
         return call(q, cache, None, plan, backend=backend)
 
     return step, args
