@@ -26,7 +26,7 @@ from pallas_attn.parts.mosaic.rows import gather_rows, read_in_each_warp
 
 _THREADS = 128
 _LAYOUT = registers.vector_layout(_THREADS)
-_MOST_AT_ONCE = 2048  # Of the columns of a page table: 32K tokens in pages of 16.
+_MOST_AT_ONCE = 4096  # Of the columns of a page table: 64K tokens in pages of 16.
 
 
 def tabulate(static: tuple[StreamK, Target], kv_lens: jax.Array) -> Tables:

@@ -20,13 +20,14 @@ from jax import lax
 from pallas_attn.attention import masks
 from pallas_attn.core.checks import INT32_MAX
 from pallas_attn.core.integers import MAX_TOKENS, cdiv, divide, within
-from pallas_attn.ops.decode.schedule import SURCHARGE, DecodeBatch
+from pallas_attn.ops.decode.schedule import DecodeBatch
 from pallas_attn.ops.decode.stages import Stages
 
 MAX_LEVELS = 3  # Of groups within groups, such as a system prompt, a task and a first turn.
 MAX_BATCH = 8192  # Stages compare all pairs of requests.
 
 _REREAD_COST = 0.5  # In tiles. Without sharing, L2 serves many of the repeated reads.
+_START_COST = 1  # Of a block of members. The producer runs ahead while their queries load.
 
 
 class Item(NamedTuple):
@@ -227,7 +228,7 @@ class PrefixSearch:
         rereads = ((members - blocks) * tiles).astype(jnp.float32)
         partials = (members * own_parts(self.batch)).astype(jnp.float32)
         saving = (rereads * _REREAD_COST - partials * self.member_cost).astype(jnp.int32)
-        return jnp.maximum(saving - blocks * SURCHARGE, 0)
+        return jnp.maximum(saving - blocks * _START_COST, 0)
 
     def _own_part(
         self, part: jax.Array, kv_len: jax.Array, origin: jax.Array, depth: jax.Array
