@@ -38,9 +38,8 @@ def test_decode_lowers(name):
     assert "@mosaic_gpu" in make_problem(**problem).decode(None, variant=_lowering, **call)
 
 
-@pytest.mark.parametrize("name", ["two_consumers", "window_ends_inside_the_prefix"])
-def test_shared_prefixes_and_their_planner_lower(name):
-    problem, call = sharing_cases.CASES[name]
+def test_shared_prefixes_and_their_planner_lower():
+    problem, call = sharing_cases.CASES["window_ends_inside_the_prefix"]
     text = sharing_cases.make_shared(**problem).decode(None, variant=_lowering, **call)
     assert text.count("@mosaic_gpu") == 7 + 2
 

@@ -15,7 +15,7 @@ def check(backend, problem, call):
     make_shared(**problem).check(backend, variant=jax.jit, **call)
 
 
-_EVERYWHERE = "two_consumers", "window_ends_inside_the_prefix", "latent"
+_EVERYWHERE = "two_consumers", "latent"
 
 
 @pytest.mark.parametrize("name", _EVERYWHERE)

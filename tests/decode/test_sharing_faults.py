@@ -59,7 +59,7 @@ def test_a_fault_reaches_only_the_requests_that_have_it(backend):
         problem.only(*others).assert_solved(out[others], lse[others])
 
 
-@mosaic_on_gpu
+@compiled_backends
 def test_one_program_serves_batches_that_share_and_that_do_not(backend):
     problem, traces = scattered(), []
 

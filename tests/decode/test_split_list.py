@@ -161,6 +161,12 @@ def test_groups_are_found_in_any_order_where_they_pay(lens, groups, read):
     assert keys_read(plan) == read
 
 
+def test_a_large_batch_is_planned_in_bounded_memory():
+    """Whole, a number for each pair of its items would take 550 MiB."""
+    program = plan_of.lower(np.zeros((3000, WIDTH), np.int32), np.zeros(3000, np.int32)).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 400 * 2**20
+
+
 @pytest.mark.parametrize("junk", [-1, 0, INT32_MAX])
 def test_equal_junk_is_not_sharing(junk):
     lens = np.array([0, 16, 100, 3000] * 12)

@@ -75,6 +75,7 @@ def traced_calls(times):
             each,
             each,
         ),
+        "copy_slots": (pa.copy_slots, cache, each, each),
         "kda_decode": (call(pa.kda_decode, **head), x, x, x, gate, gate, state, lens),
         "kda_packed_decode": (
             call(pa.kda_packed_decode, **head),
@@ -99,6 +100,7 @@ def traced_calls(times):
             cache,
         ),
         "prefill": (prefill, packed, kv, kv, offsets),
+        "read_kv": (pa.read_kv, cache, each),
         "sparse_decode": (pa.sparse_decode, q, cache, table, ints(size, 2048), lens),
         "token_positions": (call(pa.token_positions, num_tokens=tokens), lens, offsets),
         "token_slots": (call(pa.token_slots, page_size=PAGE), table, each, each),

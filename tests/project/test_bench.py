@@ -25,6 +25,7 @@ from bench import (
     machine,
     model,
     pytorch,
+    rollout,
     runner,
 )
 from bench.case import Contender
@@ -215,6 +216,12 @@ def test_a_peer_counts_with_its_fastest_right_setting(monkeypatch):
     assert (found["setting"], found["chain_us"]) == ("fast", 2.0)
     assert "wrong result" in found["tried"]["wrong"]
     assert found["tried"]["no"] == "refused: no such kernel"
+
+
+@pytest.mark.usefixtures("default_numerics", "replays_take_a_second")
+def test_rollout_benchmark_times_each_column():
+    (row,) = rollout.measure(model.SMALL, rollout.SMALL_BATCHES, repeats=1)
+    assert row["ms"] == {"unshared": 1000, "shared": 1000, "allocator": 1000 / 32}
 
 
 @pytest.mark.usefixtures("default_numerics", "replays_take_a_second")

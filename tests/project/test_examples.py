@@ -339,6 +339,7 @@ def test_hybrid_model_matches_transformers(model, dtype):
 SHORT_STACK = hybrid_stack.KDA, hybrid_stack.ATTENTION
 
 
+@pytest.mark.gpu
 def test_hybrid_example_runs(monkeypatch, capsys):
     small = hybrid.Config(layer_types=SHORT_STACK, v_head_dim=32)
     monkeypatch.setattr(hybrid, "Config", lambda: small)

@@ -15,7 +15,7 @@ from jax import lax
 
 Record = TypeVar("Record", bound=tuple[Any, ...])  # A named tuple of int32.
 
-_RECORDS_AT_ONCE = 4096  # XLA may store a whole earlier table for each.
+_PAIRS_AT_ONCE = 2**24  # Of records. XLA may store a number for each.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Stages:
     def run(self, stage: Callable[..., Any], count: int, *arrays: jax.Array) -> jax.Array:
         """Returns the flat table of `stage(self, *arrays, i)`, for so many values of i."""
         make = functools.partial(stage, self, *arrays)
-        records = lax.map(make, jnp.arange(count), batch_size=_RECORDS_AT_ONCE)
+        records = lax.map(make, jnp.arange(count), batch_size=_PAIRS_AT_ONCE // count)
         return jnp.stack(records, axis=1).ravel()
 
     def numbers(self, count: int) -> jax.Array:
