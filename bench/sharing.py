@@ -151,7 +151,7 @@ class Planning(SharedDecode):
         return jax.tree.leaves(self.plan(cache, *inputs))[-1].reshape(-1, len(ListedSplit._fields))
 
     def _in_xla(self, inputs: Any) -> Any:
-        with mock.patch("pallas_attn.ops.decode.plan._has_mosaic", return_value=False):
+        with mock.patch("pallas_attn.ops.decode.stages.has_kernels", return_value=False):
             return self._splits(inputs)
 
 

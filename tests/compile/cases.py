@@ -69,11 +69,14 @@ def _latent_prefill_grid():
 
 
 def _sharing_grid():
-    """The group's consumers join those of a request of few rows, or of many."""
-    for head_dim, cache, heads in itertools.product(_HEAD_DIMS, (BF16, FP8), (16, 64)):
-        yield head_dim, sharing(48, 1, (heads, 2), head_dim, 16, BF16, cache, **extras(heads))
-    for sizes, cache, heads in itertools.product(LATENT_SIZES[::2], (BF16, FP8), (16, 32)):
-        yield sizes, sharing(48, 1, (heads, 1), sizes, 16, BF16, cache, **_LATENT, **extras(heads))
+    """A request of many rows has a group's consumer, so a few of those are enough."""
+    for head_dim, cache in itertools.product(_HEAD_DIMS, (BF16, FP8)):
+        for heads in (16, 64) if head_dim in (128, 256) else (16,):
+            yield head_dim, sharing(48, 1, (heads, 2), head_dim, 16, BF16, cache, **extras(heads))
+    for sizes, cache in itertools.product(LATENT_SIZES[::2], (BF16, FP8)):
+        for heads in (16, 32) if sizes[1] == 512 else (16,):
+            options = _LATENT | extras(heads)
+            yield sizes, sharing(48, 1, (heads, 1), sizes, 16, BF16, cache, **options)
 
 
 def _kda_grid():

@@ -10,6 +10,7 @@ import pytest
 
 import pallas_attn as pa
 from pallas_attn.ops.decode import plan as plans
+from pallas_attn.ops.decode import stages
 from tests.decode.sharing_cases import CASES, GPU_CASES, make_shared
 from tests.decode.test_split_list import plan_of, random_tree
 from tests.library import calls
@@ -156,7 +157,7 @@ def test_bad_arguments_are_named(call, message):
 @pytest.mark.parametrize("options", [{}, {"q_len": 3, "window": 30000}], ids=str)
 def test_the_planners_kernels_agree_with_xla(options):
     def in_xla(table, lens):
-        with mock.patch.object(plans, "_has_mosaic", return_value=False):
+        with mock.patch.object(stages, "has_kernels", return_value=False):
             return plan_of.__wrapped__(table, lens, **options)
 
     rng, in_xla = np.random.default_rng(1), jax.jit(in_xla)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 import pallas_attn as pa
 from pallas_attn.core.backends import Variant
-from pallas_attn.ops.decode import plan as plans
+from pallas_attn.ops.decode import stages
 from tests.support.problems import BF16, FP8, FP32
 
 spec = jax.ShapeDtypeStruct
@@ -41,8 +41,8 @@ def sharing(*shape, with_planner=False, **options):
 
     def step(q, cache, table, lens, backend=None):
         planned = {"num_q_heads": q.shape[2], "q_len": q.shape[1], "window": options.get("window")}
-        finding = plans._in_stages if with_planner else lambda *_: jnp.resize(table, 2**12)
-        with mock.patch.object(plans, "_in_stages", finding):
+        finding = stages.call if with_planner else lambda *_: jnp.resize(table, 2**12)
+        with mock.patch.object(stages, "call", finding):
             plan = pa.plan_decode(lens, cache, **planned, page_table=table)
         return call(q, cache, None, plan, backend=backend)
 

@@ -18,10 +18,11 @@ the consumer's output: see `parts.mosaic.wide`. `mosaic_groups` adds the splits 
 Shared memory, of 227 KiB: two stages each of K and V take 64 KiB, or 128 for 16-bit heads of 256.
 A converter adds 64 KiB of tiles, or up to 128 with overlap. Q takes up to 32. A latent of 576 takes
 136 to 144 for two stages and up to 72 for Q, and a head of 512 takes 128 for one stage. A CTA that
-needs under 114 is padded to that, so that no second one joins it.
+needs under 114 is padded to that, so that no second one joins it. A group's queries take up to 32
+more, and with two consumers its tiles up to 128.
 
 Registers, of 512: 256 each for the consumer and producer, or with a converter 256, 80 and 168. See
-`mosaic_config` for a wide CTA's.
+`mosaic_config` for a wide CTA's, and for two consumers.
 """
 
 import dataclasses

@@ -92,7 +92,7 @@ class GroupCta(DecodeCta):
         epilogue.store_partial(self.results.partials, ..., rows, state, **where)
 
     def _group_rows(self, split: ListedSplit, field: str, offset: Any = 0) -> jax.Array:
-        """Returns this warpgroup's rows, or -1, in an array that a members' `field` indexes."""
+        """Returns this warpgroup's rows, or -1, in an array that its members' `field` indexes."""
         index = registers.iota((WGMMA_M,), 0, registers.PER_ROW) + self._block * WGMMA_M
         member, index = divide(index, self._member_rows)
         entry = split.first_member + jnp.minimum(member, split.members - 1)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,16 +12,13 @@ from pallas_attn.attention.call import Operands, Options, check_groups, check_ta
 from pallas_attn.cache.layouts import CacheSpec
 from pallas_attn.cache.pools import Cache, describe, pools_of
 from pallas_attn.core import backends, boundary, checks
-from pallas_attn.ops.decode import mosaic_config, sharing, splitting, triton_config
+from pallas_attn.ops.decode import mosaic_config, sharing, splitting, stages, triton_config
 from pallas_attn.ops.decode.prefixes import PrefixSearch
 from pallas_attn.ops.decode.schedule import DecodeBatch, StreamK, Tables
 from pallas_attn.ops.decode.sharing import SharingConfig
 from pallas_attn.ops.decode.split_list import SplitList
-from pallas_attn.ops.decode.stages import Stages
 
 RULES: backends.Rules = {"mosaic": mosaic_config, "triton": triton_config}
-
-_MOST_REQUESTS_IN_KERNELS = 512  # A stage holds whole tables in registers.
 
 
 @jax.tree_util.register_dataclass
@@ -51,11 +47,11 @@ class SharingPlan(DecodePlan):
     """A plan that holds its page table. It has no groups if its shapes allow no saving."""
 
     _page_table: jax.Array
-    _items: jax.Array | None  # What a `PrefixSearch` found, with so many `_levels`.
-    _splits: jax.Array | None  # The table of a `SplitList`, for the kernel that is likely to run.
     _page_size: int = dataclasses.field(metadata={"static": True})
-    _levels: int = dataclasses.field(metadata={"static": True})
-    _splits_key: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    _items: jax.Array | None = None  # What a `PrefixSearch` found, with so many `_levels`.
+    _levels: int = dataclasses.field(default=0, metadata={"static": True})
+    _splits: jax.Array | None = None  # The table of the likeliest kernel's `SplitList`.
+    _splits_key: tuple[int, ...] = dataclasses.field(default=(), metadata={"static": True})
 
 
 def _serialize(static: tuple[Any, ...]) -> bytes:
@@ -135,32 +131,30 @@ def plan_decode(
     if page_table is None:
         return DecodePlan(_tabulate(schedule, lens), schedule, heads, workers)
     table = check_table(page_table, len(lens), why="one row for each of kv_lens")
-    return _with_sharing(DecodePlan(Tables(lens), schedule, heads, workers), cache, table)
+    plan = SharingPlan(Tables(lens), schedule, heads, workers, table, spec.page_size)
+    return _with_groups(plan, cache)
 
 
-def _with_sharing(plan: DecodePlan, cache: Cache, table: jax.Array) -> SharingPlan:
-    options, operands = _likely_call(plan, cache, table)
+def _with_groups(plan: SharingPlan, cache: Cache) -> SharingPlan:
+    options, operands = _likely_call(plan, cache)
     config = _likely_config(options, operands)
-    search = config and sharing.search(
-        config, options, operands, plan._schedule.batch, plan._num_workers
-    )
-    page_size = options.spec.page_size
-    if not (config and search):
-        tables = _tabulate(plan._schedule, plan.kv_lens)
-        static = plan._schedule, plan._heads, plan._num_workers
-        return SharingPlan(tables, *static, table, None, None, page_size, 0, ())
+    batch = plan._schedule.batch
+    search = sharing.search(config, options, operands, batch, plan._num_workers) if config else None
+    if config is None or search is None:
+        return dataclasses.replace(plan, _tables=_tabulate(plan._schedule, plan.kv_lens))
+
     plan = dataclasses.replace(
-        plan, _schedule=dataclasses.replace(plan._schedule, batch=search.batch)
+        plan,
+        _schedule=dataclasses.replace(plan._schedule, batch=search.batch),
+        _items=stages.call(PrefixSearch.find, search, plan._page_table, plan.kv_lens),
+        _levels=search.levels,
     )
-    static = plan._schedule, plan._heads, plan._num_workers
-    schedule = _split_list(plan, config, options, operands, search.levels)
-    items = _in_stages(PrefixSearch.find, search, table, plan.kv_lens)
-    splits = _in_stages(SplitList.tabulate, schedule, items)
-    arrays = table, items, splits
-    return SharingPlan(plan._tables, *static, *arrays, page_size, search.levels, schedule.key)
+    schedule = _split_list(plan, config, options, operands)
+    splits = stages.call(SplitList.tabulate, schedule, plan._items)
+    return dataclasses.replace(plan, _splits=splits, _splits_key=schedule.key)
 
 
-def _likely_call(plan: DecodePlan, cache: Cache, table: jax.Array) -> tuple[Options, Operands]:
+def _likely_call(plan: SharingPlan, cache: Cache) -> tuple[Options, Operands]:
     """Describes a call whose queries have the cache's dtype, or 16 bits for FP8."""
     spec = describe(cache)
     batch = plan._schedule.batch
@@ -168,7 +162,7 @@ def _likely_call(plan: DecodePlan, cache: Cache, table: jax.Array) -> tuple[Opti
     q = jax.ShapeDtypeStruct((batch.size, batch.q_len, plan._heads[0], spec.head_dim), dtype)
     target = backends.current_target()
     options = Options(spec, target, batch.window, scale=1.0, soft_cap=None, return_lse=False)
-    return options, Operands(q, pools_of(cache), table, layer=(), scale=None, sinks=None)
+    return options, Operands(q, pools_of(cache), plan._page_table, layer=(), scale=None, sinks=None)
 
 
 def _likely_config(options: Options, operands: Operands) -> SharingConfig | None:
@@ -181,36 +175,16 @@ def _likely_config(options: Options, operands: Operands) -> SharingConfig | None
 
 
 def _split_list(
-    plan: DecodePlan, config: SharingConfig, options: Options, operands: Operands, levels: int
+    plan: SharingPlan, config: SharingConfig, options: Options, operands: Operands
 ) -> SplitList:
     limits = plan._num_workers, plan._schedule.max_splits
-    return sharing.split_list(config, options, operands, plan._schedule.batch, levels, *limits)
-
-
-def _in_stages(
-    program: Callable[..., jax.Array], static: PrefixSearch | SplitList, *arrays: jax.Array
-) -> jax.Array:
-    """Returns `program(static, stages, *arrays)`. On Hopper, each stage is one launch."""
-    target = backends.current_target()
-    portable = _run, (program, static, Stages())
-    if static.batch.size > _MOST_REQUESTS_IN_KERNELS or not _has_mosaic(target):
-        return boundary.call(*portable, *arrays)
-    stages = backends.load("mosaic", beside=__name__).KernelStages(target)
-    return boundary.call(_run, (program, static, stages), *arrays, portable=portable)
-
-
-def _run(call: tuple[Any, ...], *arrays: jax.Array) -> jax.Array:
-    program, *static = call
-    return program(*static, *arrays)
-
-
-def _has_mosaic(target: backends.Target) -> bool:
-    return not (target.interpret or backends.unavailable("mosaic", target))
+    batch = plan._schedule.batch
+    return sharing.split_list(config, options, operands, batch, plan._levels, *limits)
 
 
 def _tabulate(schedule: StreamK, lens: jax.Array) -> Tables:
     target = backends.current_target()
-    if not schedule.num_groups or not _has_mosaic(target):
+    if not schedule.num_groups or not stages.has_kernels(target):
         return boundary.call(StreamK.tabulate, schedule, lens)
     kernel = backends.load("mosaic", beside=__name__).tabulate
     return boundary.call(kernel, (schedule, target), lens, portable=(StreamK.tabulate, schedule))
@@ -264,10 +238,10 @@ def open_sharing(
     plan: Any, config: SharingConfig, options: Options, operands: Operands
 ) -> tuple[SharingConfig, SplitList, jax.Array]:
     """Returns what a kernel needs of a plan with groups. Splits are listed anew for another's."""
-    schedule = _split_list(plan, config, options, operands, plan._levels)
+    schedule = _split_list(plan, config, options, operands)
     splits = plan._splits
     if schedule.key != plan._splits_key:
-        splits = _in_stages(SplitList.tabulate, schedule, plan._items)
+        splits = stages.call(SplitList.tabulate, schedule, plan._items)
     return config.with_tiles_up_to(schedule.batch.block_kv), schedule, splits
 
 

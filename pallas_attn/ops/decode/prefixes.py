@@ -107,7 +107,7 @@ class PrefixSearch:
         return stages.run(self.cut_items, num_items, kv_lens, neighbours, groups)
 
     def key_requests(self, at: Stages, pages: Any, kv_lens: Any, request: jax.Array) -> _SortKey:
-        """Stage 1."""
+        """Compares a request's table with its pivot's."""
 
         def opening(row: jax.Array) -> tuple[jax.Array, jax.Array]:
             first, stop = self._shareable(at.take(kv_lens, row))
@@ -123,7 +123,7 @@ class PrefixSearch:
         return _SortKey(pivot, -parting, self._page(at, pages, request, parting, stop))
 
     def sort_requests(self, at: Stages, keys: Any, request: jax.Array) -> _Place:
-        """Stage 2."""
+        """Counts the requests that go before one."""
         others = at.numbers(self.batch.size)
         fields = zip(at.read(_SortKey, keys, others), at.read(_SortKey, keys, request), strict=True)
         is_before = others < request
@@ -134,7 +134,7 @@ class PrefixSearch:
     def compare_neighbours(
         self, at: Stages, pages: Any, kv_lens: Any, places: Any, place: jax.Array
     ) -> _Neighbour:
-        """Stage 3."""
+        """Finds the requests at a place and at the one before, and compares their tables."""
         requests = at.numbers(self.batch.size)
         found = at.read(_Place, places, requests).place
         request = jnp.where(found == place, requests, INT32_MAX).min()
@@ -146,7 +146,7 @@ class PrefixSearch:
         return _Neighbour(request, jnp.where(can_share, jnp.maximum(stop - first, 0), 0))
 
     def nest_groups(self, at: Stages, neighbours: Any, place: jax.Array) -> _Group:
-        """Stage 4."""
+        """Looks both ways from a place, for the nearest with less in common."""
         size = self.batch.size
 
         def common(at_place: jax.Array) -> jax.Array:
@@ -163,7 +163,7 @@ class PrefixSearch:
     def cut_items(
         self, at: Stages, kv_lens: Any, neighbours: Any, groups: Any, entry: jax.Array
     ) -> Item:
-        """Stage 5. The tiles of a group that is dropped go to the groups and requests within it."""
+        """Descends through a place's groups. A dropped one leaves its tiles to those within it."""
         size = self.batch.size
         part, place = divide(entry, size)
         level = part - own_parts(self.batch)

@@ -189,7 +189,7 @@ class SplitList:
         return stages.run(self.list_splits, self._first_item_row + self._num_items, items, cuts)
 
     def cut_lines(self, at: Stages, items: Any, entry: jax.Array) -> _Cut:
-        """The first stage."""
+        """Adds up the room before an item, and finds the workers whose shares it meets."""
         count = self._num_items
         is_own = entry < self._num_own_items
         line_start = jnp.where(is_own, 0, self._num_own_items)
@@ -223,7 +223,7 @@ class SplitList:
         )
 
     def list_splits(self, at: Stages, items: Any, cuts: Any, row: jax.Array) -> ListedSplit:
-        """The second stage."""
+        """Finds a row's item and piece, and numbers its partial result."""
         size = self.batch.size
         count = self._num_items
         entries = at.numbers(count)

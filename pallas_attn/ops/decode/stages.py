@@ -13,8 +13,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_attn.core import backends, boundary
+
 Record = TypeVar("Record", bound=tuple[Any, ...])  # A named tuple of int32.
 
+_MOST_REQUESTS_IN_KERNELS = 512  # A kernel holds whole tables in registers.
 _PAIRS_AT_ONCE = 2**24  # Of records. XLA may store a number for each.
 
 
@@ -45,3 +48,23 @@ class Stages:
         width = len(kind._fields)  # type: ignore[attr-defined]
         first = jnp.minimum(index, table.shape[0] // width - 1) * width
         return kind(*(self.take(table, first + i) for i in range(width)))
+
+
+def has_kernels(target: backends.Target) -> bool:
+    """Says whether planners run as Mosaic kernels. The interpreter would be too slow."""
+    return not (target.interpret or backends.unavailable("mosaic", target))
+
+
+def call(program: Callable[..., jax.Array], static: Any, *arrays: Any) -> jax.Array:
+    """Returns `program(static, stages, *arrays)`, with the stages that suit `static.batch`."""
+    target = backends.current_target()
+    portable = _run, (program, static, Stages())
+    if static.batch.size > _MOST_REQUESTS_IN_KERNELS or not has_kernels(target):
+        return boundary.call(*portable, *arrays)
+    stages = backends.load("mosaic", beside=__name__).KernelStages(target)
+    return boundary.call(_run, (program, static, stages), *arrays, portable=portable)
+
+
+def _run(call: tuple[Any, ...], *arrays: jax.Array) -> jax.Array:
+    program, *static = call
+    return program(*static, *arrays)
