@@ -4,7 +4,7 @@ import jax
 import pytest
 
 from tests.decode.sharing_cases import BEYOND_MOSAIC, CASES, GPU_CASES, make_shared
-from tests.support.machine import beyond_mosaic, mosaic_on_gpu
+from tests.support.machine import beyond_mosaic, leaving_to_gpu, mosaic_kernel_on_gpu
 
 pytestmark = pytest.mark.usefixtures("eager_sharing")
 
@@ -23,13 +23,13 @@ def test_matches_oracle(backend, name):
     check(backend, *CASES[name])
 
 
-@mosaic_on_gpu
+@mosaic_kernel_on_gpu
 @pytest.mark.parametrize("name", [name for name in CASES if name not in _EVERYWHERE])
-def test_other_case_matches_oracle(backend, name):
-    check(backend, *CASES[name])
+def test_other_case_matches_oracle(kernel, name):
+    check(kernel, *CASES[name])
 
 
-@pytest.mark.parametrize("name", BEYOND_MOSAIC)
+@pytest.mark.parametrize("name", leaving_to_gpu(BEYOND_MOSAIC, "float32"))
 def test_what_mosaic_refuses_triton_serves(kernel, name):
     with beyond_mosaic(kernel, "it needs"):
         check(kernel, *BEYOND_MOSAIC[name])

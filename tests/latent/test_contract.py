@@ -26,9 +26,10 @@ def test_decode_matches_oracle(backend, name):
     make_problem(**problem).check(backend, variant=jax.jit, **call)
 
 
-@pytest.mark.parametrize(
-    "name", leaving_to_gpu(PREFILL, "heads_of_512", "keys_of_192", "latent_of_256", *GPU_PREFILL)
-)
+_SLOW_PREFILL = "heads_of_512", "keys_of_192", "latent_of_256", "split_fp8"
+
+
+@pytest.mark.parametrize("name", leaving_to_gpu(PREFILL, *_SLOW_PREFILL, *GPU_PREFILL))
 def test_prefill_matches_oracle(backend, name):
     problem, call = (PREFILL | GPU_PREFILL)[name]
     make_prefill(**problem).check(backend, most_tokens=20, variant=jax.jit, **call)

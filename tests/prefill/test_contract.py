@@ -7,7 +7,7 @@ from tests.prefill.cases import BEYOND_MOSAIC, CASES, GPU_BEYOND_MOSAIC, GPU_CAS
 from tests.prefill.problems import make_prefill
 from tests.support.machine import beyond_mosaic, leaving_to_gpu
 
-_SLOW = "dense", "fp8_per_head", "fp8_one_consumer", "packed", "packed_fp8"
+_SLOW = "dense", "fp8_per_head", "fp8_one_consumer", "packed", "packed_fp8", "paged_mixed"
 
 
 @pytest.mark.parametrize("name", leaving_to_gpu(CASES, *_SLOW))

@@ -118,14 +118,10 @@ def test_scarce_pages_make_requests_wait_and_nothing_recompiles(llama3, dtype, n
     assert engine.stats["shared"] >= 32
 
 
-def test_a_model_with_no_end_of_text_token_writes_to_the_limit():
-    config = dataclasses.replace(TINY, eos_token_id=(), num_hidden_layers=1)
-    assert len(generate.generate(config, llama.random_weights(config), [[5, 9]], 3)[0]) == 3
-
-
 def test_engine_and_rollout_agree_and_stop_at_the_end_of_text():
     weights, prompts = llama.random_weights(TINY, FP32), [[5, 9, 200], list(range(20))]
-    endless = generate.generate(TINY, weights, prompts, 12)
+    endless = generate.generate(dataclasses.replace(TINY, eos_token_id=()), weights, prompts, 12)
+    assert list(map(len, endless)) == [12, 12]
     assert len(set(endless[0] + endless[1])) > 4
     stop = endless[0][5]
     config = dataclasses.replace(TINY, eos_token_id=(999, stop))

@@ -95,7 +95,7 @@ def test_self_check_notices_a_launch_that_loses_what_it_should_keep(kernel, name
         outputs = jax.tree.map(lambda x: x if in_place.is_new(x) else x * 0, args[-1])
         return original(*args[:-1], outputs)
 
-    (check,) = (x for x in self_check._checks() if x.name == name)
+    check = next(x for x in self_check._checks() if x.name == name)
     monkeypatch.setattr(owner, function, forgetful)
     jax.clear_caches()
     error, _ = self_check._measure(check, kernel, repeats=1)
