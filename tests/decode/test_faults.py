@@ -144,6 +144,7 @@ def test_sink_counts_once_among_many_splits(backend):
     np.testing.assert_array_equal(lse[1, 0], sinks)
 
 
+@mosaic_on_gpu
 def test_bf16_queries_outside_fp16_range_meet_fp8(backend):
     """Rows of 1e20 and of 1e-20 share a block. Each must be right where its scores are moderate."""
     sizes = np.array([1e20, 1e-20, 1e6, 1e-6])
@@ -222,6 +223,7 @@ def test_planted_key_is_found_in_a_long_request(backend):
     np.testing.assert_allclose(as_float(out[0, 0, 0]), planted, atol=0.02)
 
 
+@mosaic_on_gpu
 def test_split_size_gives_the_same_bits_in_any_batch(backend):
     problem = make_problem([70, 330, 0, 140], head_dim=128, page_size=64, spare_columns=30)
     together = problem.check(backend, split_size=128)

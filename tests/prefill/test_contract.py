@@ -8,6 +8,7 @@ from tests.prefill.problems import make_prefill
 from tests.support.machine import beyond_mosaic, leaving_to_gpu
 
 _SLOW = "dense", "fp8_per_head", "fp8_one_consumer", "packed", "packed_fp8", "paged_mixed"
+_SLOW += "paged_capped", "vectorized", "short_window"
 
 
 @pytest.mark.parametrize("name", leaving_to_gpu(CASES, *_SLOW))
