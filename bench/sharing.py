@@ -50,7 +50,7 @@ class SharedDecode(Decode):
 
     @property
     def work(self) -> str:
-        """Such as "8 groups of 16 on prefixes of 4096, 256 keys of their own"."""
+        """Such as "8 groups of 16 on 4096 shared keys and 256 own"."""
         if not self.prefix:
             return f"nothing shared, {super().work}"
         groups = f"{count(self.groups, 'group')} of {self.members}"

@@ -57,7 +57,7 @@ def _read_kv(
     static: tuple[CacheSpec, np.dtype], pools: Pools, layer: tuple[jax.Array, ...], slots: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     spec, dtype = static
-    live = _in_pool(spec, slots)
+    live = in_pool(spec, slots)
     k, v = read_tokens(spec, pools, layer, slots, live)
     for index in layer:
         is_lost = (live & ~within(index, 0, spec.num_layers or 0))[:, None, None]
@@ -71,10 +71,10 @@ def read_tokens(
     """Gathers float32 keys and values of `[*slots.shape, Hkv, D]`, with zeros where not `live`."""
 
     def read(side: Side) -> jax.Array:
-        index = _token_index(spec, side, layer, slots.ravel())
+        index = token_index(spec, side, layer, slots.ravel())
         values = pool_of(pools, side).at[index].get(mode="clip").astype(jnp.float32)
         if (scale := scale_of(pools, side)) is not None:
-            index = _scale_index(spec, scale, layer, slots.ravel())
+            index = scale_index(spec, scale, layer, slots.ravel())
             values *= scale.at[index].get(mode="clip")[..., None]
         shape = *slots.shape, spec.num_kv_heads, spec.channels(side)
         return jnp.where(live[..., None, None], values.reshape(shape), 0)
@@ -114,17 +114,17 @@ def copy_slots(cache: AnyCache, src: ArrayLike, dst: ArrayLike) -> AnyCache:
 def _copy_slots(
     spec: CacheSpec, pools: Any, scales: dict[Side, jax.Array], src: jax.Array, dst: jax.Array
 ) -> Any:
-    dst = jnp.where(_in_pool(spec, src), dst, -1)
+    dst = jnp.where(in_pool(spec, src), dst, -1)
 
     def copy_layer(layer: tuple[jax.Array, ...], arrays: Any) -> Any:
         (k, v), scales = arrays
-        k = _move(k, *(_token_index(spec, "k", layer, x) for x in (src, dst)))
+        k = _move(k, *(token_index(spec, "k", layer, x) for x in (src, dst)))
         if v is not None:
-            v = _move(v, *(_token_index(spec, "v", layer, x) for x in (src, dst)))
+            v = _move(v, *(token_index(spec, "v", layer, x) for x in (src, dst)))
         elif not spec.is_latent:
-            k = _move(k, *(_token_index(spec, "v", layer, x) for x in (src, dst)))
+            k = _move(k, *(token_index(spec, "v", layer, x) for x in (src, dst)))
         return (k, v), {
-            side: _move(scale, *(_scale_index(spec, scale, layer, x) for x in (src, dst)))
+            side: _move(scale, *(scale_index(spec, scale, layer, x) for x in (src, dst)))
             for side, scale in scales.items()
         }
 
@@ -139,14 +139,17 @@ def _move(array: jax.Array, source: tuple[Any, ...], target: tuple[Any, ...]) ->
     return array.at[target].set(values, mode="drop", wrap_negative_indices=False)
 
 
-def _in_pool(spec: CacheSpec, slots: jax.Array) -> jax.Array:
+def in_pool(spec: CacheSpec, slots: jax.Array) -> jax.Array:
+    """Says which slots exist."""
     return within(slots // spec.page_size, 0, spec.num_pages)
 
 
-def _token_index(spec: CacheSpec, side: Side, layer: tuple[Any, ...], slots: jax.Array) -> Any:
+def token_index(spec: CacheSpec, side: Side, layer: tuple[Any, ...], slots: jax.Array) -> Any:
+    """Indexes `[N]` slots of a pool, which come out as `[N, Hkv, D]`."""
     return *layer, *spec.token_index(side, *divmod(slots, spec.page_size))
 
 
-def _scale_index(spec: CacheSpec, scale: Any, layer: tuple[Any, ...], slots: jax.Array) -> Any:
+def scale_index(spec: CacheSpec, scale: Any, layer: tuple[Any, ...], slots: jax.Array) -> Any:
+    """Indexes their scales, which broadcast to `[N, Hkv]`."""
     heads = jnp.arange(spec.num_kv_heads)
     return spec.scale_index(scale, layer, heads, *divmod(slots[:, None], spec.page_size))

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 
 from pallas_attn.attention import softmax
 from pallas_attn.attention.call import Operands, Options
-from pallas_attn.cache.access import read_tokens
+from pallas_attn.cache.access import in_pool, read_tokens
 from pallas_attn.cache.layouts import CacheSpec
 from pallas_attn.core.integers import cdiv, within
 
@@ -70,7 +70,7 @@ def attend(
         keys = first + step * block + jnp.arange(block)
         live = keys < last
         slots = slots_of(keys)
-        found = within(slots // spec.page_size, 0, spec.num_pages)
+        found = in_pool(spec, slots)
         if operands.selection is not None:
             live &= found
         k, v = read_tokens(spec, operands.cache, operands.layer, slots, live)

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from pallas_attn.cache.access import scale_index, token_index
 from pallas_attn.core import checks
 from pallas_attn.ops.append import rule
 from pallas_attn.ops.append.call import AppendOperands, AppendOptions, Written
@@ -12,22 +13,20 @@ def append(options: AppendOptions, operands: AppendOperands, cache: Written) -> 
     """Returns the arrays with the tokens written."""
     spec = options.spec
     pools, scales = map(dict, cache)
-    pages, offsets = divmod(operands.slots, spec.page_size)
-    heads = jnp.arange(spec.num_kv_heads)
-    place = operands.layer, heads, pages[:, None], offsets[:, None]
+    place = operands.layer, operands.slots
 
     for side, rows in operands.tokens.items():
         rows = rows.reshape(len(rows), spec.num_kv_heads, rows.shape[-1])
         if side in scales:
             rows = rows.astype(jnp.float32)
             own = rule.token_scales(rows)
-            scales[side] = _scatter(scales[side], spec.scale_index(scales[side], *place), own)
+            scales[side] = _scatter(scales[side], scale_index(spec, scales[side], *place), own)
             rows = rule.unscale(rows, own[..., None], jnp.divide)
         elif (divisors := operands.divisors.get(side)) is not None:
-            shared = divisors[spec.scale_index(divisors, *place)]
+            shared = divisors[scale_index(spec, divisors, *place)]
             rows = rule.unscale(rows.astype(jnp.float32), shared[..., None], jnp.divide)
         rows = rule.to_fp8(rows) if spec.dtype == checks.FP8 else rows.astype(spec.dtype)
-        index = (*operands.layer, *spec.token_index(side, pages, offsets))
+        index = token_index(spec, side, *place)
         pools[cache.home(side)] = _scatter(pools[cache.home(side)], index, rows)
     return Written(pools, scales)
 

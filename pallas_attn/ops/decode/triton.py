@@ -2,7 +2,7 @@
 
 Grid: (worker, block of query rows, KV head), with a few persistent CTAs on each SM. Sparse decode
 is decode in which every row is a request as long as its selection. Shared prefixes have a launch of
-their own before the merge, whose CTAs have the rows of a block of members.
+their own before the merge. Each of its CTAs has the rows of a block of members.
 
 Timeline: all of a CTA's warps work together. They add up the lengths, and then for each split load
 Q, run the main loop and store. Triton's pipeliner loads up to two tiles ahead.
