@@ -193,7 +193,7 @@ def check_table(page_table: ArrayLike, size: int | str, *, why: str) -> jax.Arra
 
 def operand_dtype(spec: CacheSpec, q_dtype: np.dtype) -> np.dtype:
     """Returns the dtype in which a kernel multiplies. Queries and keys convert to it exactly."""
-    if spec.dtype == checks.FP8 and q_dtype != jnp.float32:
+    if spec.is_quantized and q_dtype != jnp.float32:
         return jnp.dtype(jnp.float16)
     return q_dtype if spec.dtype == q_dtype else jnp.dtype(jnp.float32)
 
@@ -204,7 +204,7 @@ def warn_of_float32(backend: Backend, options: Options, q: jax.Array) -> None:
     if backend == "xla" or options.target.interpret or keys == jnp.float32:
         return
     if operand_dtype(options.spec, q.dtype) == jnp.float32:
-        wanted = "bfloat16" if keys == checks.FP8 else keys.name
+        wanted = "bfloat16" if options.spec.is_quantized else keys.name
         backends.warn_once(
             f"q is {q.dtype.name} and the keys are {keys.name}, so attention multiplies in float32 "
             f"and not on the tensor cores, which is slower. Pass q.astype(jnp.{wanted}); a rotary "

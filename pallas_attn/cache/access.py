@@ -31,7 +31,7 @@ def read_kv(
     Args:
       cache: The cache to read.
       slots: `[N]`, from `token_slots`. A slot that is negative or past the pool gives zeros.
-      dtype: bfloat16, float16 or float32. By default the cache's, or float32 for FP8.
+      dtype: bfloat16, float16 or float32. By default the cache's, or float32 if it is quantised.
       layer: The layer to read, if the cache has a layer axis. It may be traced, and then a layer
         out of range gives NaN.
 
@@ -48,7 +48,7 @@ def read_kv(
     spec = describe(cache)
     slots = checks.integers("slots", slots, ("N",))
     if dtype is None:
-        dtype = jnp.float32 if spec.dtype == checks.FP8 else spec.dtype
+        dtype = jnp.float32 if spec.is_quantized else spec.dtype
     static = spec, checks.dtype_option("dtype", dtype, checks.FLOATS)
     return boundary.call(_read_kv, static, pools_of(cache), check_layer(spec, layer), slots)
 

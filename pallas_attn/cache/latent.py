@@ -27,10 +27,10 @@ class LatentCache:
     cache is used, not here, so a tree of partition specs can be built the same way.
 
     Attributes:
-      rows: `[pages, page_size, W]`: bfloat16, float16, float32 or float8_e4m3fn. A row is the
+      rows: `[pages, page_size, W]`, in any dtype of a `PagedKVCache`. A row is the
         latent, and then the rotary part of the key.
       value_dim: The size of the latent, such as 512 of DeepSeek's 576. None means all of a row.
-      scale: For FP8 only: a row is its stored value times this. float32, shaped `[]` or
+      scale: If quantised: a row is its stored value times this. float32, shaped `[]` or
         `[pages, page_size]`. None means 1. Per-token scales must not be negative.
       format: How a row is stored. "plain" is one number for each channel.
     """
@@ -65,9 +65,9 @@ class LatentCache:
           num_pages: The pages in each layer.
           page_size: Tokens per page.
           width: The channels of a row: `kv_lora_rank + qk_rope_head_dim`.
-          dtype: bfloat16, float16, float32 or float8_e4m3fn.
+          dtype: bfloat16, float16, float32, float8_e4m3fn, float8_e5m2 or int8.
           value_dim: Those that are the value, `kv_lora_rank`. By default, all.
-          per_token_scales: Gives an FP8 cache scales that `append_latent` fills in.
+          per_token_scales: Gives a quantised cache scales that `append_latent` fills in.
           num_layers: Adds a leading layer axis.
           format: How a row is stored.
 

@@ -81,6 +81,11 @@ class CacheSpec:
         return self.layout == "latent"
 
     @property
+    def is_quantized(self) -> bool:
+        """Whether a channel takes one byte. Only such a cache can have scales."""
+        return self.dtype in checks.QUANTIZED
+
+    @property
     def sides(self) -> tuple[Side, ...]:
         """What a token stores. A latent's value is part of its key."""
         return ("k",) if self.is_latent else ("k", "v")
@@ -194,13 +199,16 @@ def check_scale(name: str, scale: Any, spec: CacheSpec, *, why: str) -> None:
     if scale is None:
         return
     checks.is_array(name, scale)
-    if spec.dtype != checks.FP8:
-        raise ValueError(f"{name} is for FP8 caches, but this is {spec.dtype.name}. Pass None.")
+    if not spec.is_quantized:
+        raise ValueError(
+            f"{name} is for FP8 and int8 caches, but this is {spec.dtype.name}. Pass None."
+        )
     checks.dtype(name, scale.dtype, (jnp.dtype(jnp.float32),))
     checks.shape(name, scale, *dict.fromkeys([(), *spec.scale_shapes()]), why=why)
 
 
 def check_per_token_scales(wanted: bool, dtype: np.dtype) -> None:
-    """Requires FP8 of a new cache that is to have per-token scales."""
-    if wanted and dtype != checks.FP8:
-        raise ValueError(f"per_token_scales needs dtype float8_e4m3fn, got {dtype.name}.")
+    """Requires a quantised dtype of a new cache that is to have per-token scales."""
+    if wanted and dtype not in checks.QUANTIZED:
+        names = " or ".join(x.name for x in checks.QUANTIZED)
+        raise ValueError(f"per_token_scales needs dtype {names}, got {dtype.name}.")

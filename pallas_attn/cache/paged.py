@@ -32,9 +32,10 @@ class PagedKVCache:
     specs can be built the same way.
 
     Attributes:
-      k: The key pool: bfloat16, float16, float32 or float8_e4m3fn.
+      k: The key pool: bfloat16, float16 or float32, or quantised to float8_e4m3fn, float8_e5m2
+        or int8.
       v: The value pool, in the same dtype.
-      k_scale: For FP8 only: a key is its stored value times this. float32, shaped `[]`,
+      k_scale: If quantised: a key is its stored value times this. float32, shaped `[]`,
         `[Hkv]` or `[pages, Hkv, page_size]` in every layout. None means 1.
       v_scale: The same for values. Per-token scales must not be negative.
       layout: The order of the pools' axes.
@@ -70,9 +71,9 @@ class PagedKVCache:
           page_size: Tokens per page.
           num_kv_heads: The number of key-value heads.
           head_dim: The size of a head.
-          dtype: bfloat16, float16, float32 or float8_e4m3fn.
+          dtype: bfloat16, float16, float32, float8_e4m3fn, float8_e5m2 or int8.
           layout: The order of the pools' axes. "vectorized" gets the plain, 4-D value pool.
-          per_token_scales: Gives an FP8 cache scales that `append_kv` fills in.
+          per_token_scales: Gives a quantised cache scales that `append_kv` fills in.
           num_layers: Adds a leading layer axis.
           value_dim: The size of a value head, if it is not `head_dim`.
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from pallas_attn.cache.paged import PagedKVCache
+from pallas_attn.cache.pools import Pools
 from pallas_attn.core import boundary, checks
 from pallas_attn.core.backends import Backend
 from pallas_attn.core.integers import within
@@ -14,6 +15,7 @@ from pallas_attn.ops.decode.api import paged_decode
 from pallas_attn.ops.prefill.api import paged_prefill
 
 _LEAST_MASK = -1e4  # Above this, a caller may mean masked keys to keep some weight.
+_TPU_INT8_RANGE = 127.5  # A `QuantizedTensor`'s scale is the real value of a weight this large.
 
 
 def ragged_paged_attention(
@@ -77,7 +79,7 @@ def ragged_paged_attention(
     scale *= 1.0 if k_scale is None else checks.number("k_scale", k_scale)
     scale = checks.factor("sm_scale" if k_scale is None else "sm_scale times k_scale", scale)
     gain = None if v_scale is None else jnp.float32(checks.factor("v_scale", v_scale))
-    in_cache = pool.dtype == checks.FP8  # Other caches take no scales.
+    in_cache = pool.dtype in checks.QUANTIZED  # Other caches take no scales.
     out = paged_prefill(
         q,
         PagedKVCache(pool, None, v_scale=gain if in_cache else None, layout="interleaved"),
@@ -119,7 +121,7 @@ def gpu_paged_attention(
       v_pages: Like `k_pages`.
       block_tables: `[B, max_pages]`.
       lengths: `[B]`, or None if every request fills its row of the table.
-      k_scales_pages: `[Hkv, pages, page_size]`, for float8_e4m3fn pools. float32 scales are read
+      k_scales_pages: `[Hkv, pages, page_size]`, for FP8 or int8 pools. float32 scales are read
         in place, and any others are converted in every call.
       v_scales_pages: The same for values. They must not be negative.
       debug: Must be False.
@@ -145,22 +147,9 @@ def gpu_paged_attention(
     if lengths is None:
         lengths = jnp.full(len(q), table.shape[1] * k.shape[2])
     lens = checks.integers("lengths", lengths, (len(q),))
-    if k_scales_pages is None and v_scales_pages is None:
-        return paged_decode(q, PagedKVCache(k, v, layout="heads_first"), table, lens, **keywords)
-
-    # Our scales have pages before heads. To read these in place, all heads' pages become those
-    # of a single head, and each request becomes one for each KV head.
-    heads, num_pages, page_size, head_dim = k.shape
-    cache = PagedKVCache(
-        k.reshape(1, -1, page_size, head_dim),
-        v.reshape(1, -1, page_size, head_dim),
-        _check_scales("k_scales_pages", k_scales_pages, k),
-        _check_scales("v_scales_pages", v_scales_pages, v),
-        layout="heads_first",
-    )
-    groups = q.reshape(len(q) * heads, q.shape[1] // heads, head_dim)
-    requests = boundary.call(_by_head, (heads, num_pages), table, lens)
-    return paged_decode(groups, cache, *requests, **keywords).reshape(q.shape)
+    k_scales = _check_scales("k_scales_pages", k_scales_pages, k, k.shape[:-1])
+    v_scales = _check_scales("v_scales_pages", v_scales_pages, v, v.shape[:-1])
+    return _decode(q, Pools(k, v, k_scales, v_scales), table, lens, keywords)
 
 
 def tpu_paged_attention(
@@ -181,7 +170,8 @@ def tpu_paged_attention(
 
     Args:
       q: `[B, Hq, D]`, already multiplied by the softmax scale.
-      k_pages: `[Hkv, pages, page_size, D]`. An int8 `QuantizedTensor` is refused.
+      k_pages: `[Hkv, pages, page_size, D]`, or a `QuantizedTensor` of such int8 weights. Its
+        scales, one for each token and KV head, are converted in every call.
       v_pages: Like `k_pages`.
       lengths: `[B]`.
       page_indices: `[B, max_pages]`.
@@ -200,10 +190,30 @@ def tpu_paged_attention(
     17.5
     """
     keywords = _check_keywords(mask_value, attn_logits_soft_cap, backend)
-    q, k, v = _check_decode(q, k_pages, v_pages)
+    q, k, v = _check_decode(q, *(getattr(x, "weight", x) for x in (k_pages, v_pages)))
     table = checks.integers("page_indices", page_indices, (len(q), "max_pages"))
     lens = checks.integers("lengths", lengths, (len(q),))
-    return paged_decode(q, PagedKVCache(k, v, layout="heads_first"), table, lens, **keywords)
+    scales = _tpu_scales("k_pages", k_pages, k), _tpu_scales("v_pages", v_pages, v)
+    return _decode(q, Pools(k, v, *scales), table, lens, keywords)
+
+
+def _decode(
+    q: jax.Array, pools: Pools, table: jax.Array, lens: jax.Array, keywords: Any
+) -> jax.Array:
+    """Attends to pools and scales whose first axis is the KV head."""
+    k, v, *scales = pools
+    if all(x is None for x in scales):
+        return paged_decode(q, PagedKVCache(k, v, layout="heads_first"), table, lens, **keywords)
+
+    # Our scales have pages before heads. To read these in place, all heads' pages become those
+    # of a single head, and each request becomes one for each KV head.
+    heads, num_pages, page_size, head_dim = k.shape
+    k, v = (x.reshape(1, -1, page_size, head_dim) for x in (k, v))
+    k_scale, v_scale = (None if x is None else x.reshape(-1, 1, page_size) for x in scales)
+    cache = PagedKVCache(k, v, k_scale, v_scale, layout="heads_first")
+    groups = q.reshape(len(q) * heads, q.shape[1] // heads, head_dim)
+    requests = boundary.call(_by_head, (heads, num_pages), table, lens)
+    return paged_decode(groups, cache, *requests, **keywords).reshape(q.shape)
 
 
 def _without_spare_requests(
@@ -239,14 +249,6 @@ def _check_keywords(mask_value: Any, cap: float | None, backend: Backend | None)
 
 
 def _check_pool(name: str, pool: Any, form: checks.Axes) -> jax.Array:
-    dtype = getattr(getattr(pool, "weight", pool), "dtype", None)  # A QuantizedTensor has `weight`.
-    if hasattr(pool, "weight") or (
-        dtype is not None and dtype.itemsize == 1 and dtype != checks.FP8
-    ):
-        raise NotImplementedError(
-            f"{name} is quantised to {dtype}. Use an array of float8_e4m3fn, bfloat16, float16 or "
-            "float32."
-        )
     array = checks.floats(name, pool, checks.KV_DTYPES)
     checks.shape(name, array, form)
     return array
@@ -266,14 +268,23 @@ def _check_decode(q: Any, k_pages: Any, v_pages: Any) -> tuple[jax.Array, jax.Ar
     return q, k, v
 
 
-def _check_scales(name: str, scales: ArrayLike | None, pool: jax.Array) -> jax.Array | None:
+def _check_scales(
+    name: str, scales: ArrayLike | None, pool: jax.Array, form: checks.Axes
+) -> jax.Array | None:
     if scales is None:
         return None
-    if pool.dtype != checks.FP8:
+    if pool.dtype not in checks.QUANTIZED:
         raise NotImplementedError(
-            f"{name} needs pools of float8_e4m3fn, got {pool.dtype.name}. Apply the scales "
+            f"{name} needs pools of float8 or int8, got {pool.dtype.name}. Apply the scales "
             "before you store keys and values, and pass None."
         )
     scales = checks.float32(name, scales)
-    checks.shape(name, scales, pool.shape[:-1], why="one for each token and KV head")
-    return scales.reshape(-1, 1, pool.shape[2])
+    checks.shape(name, scales, form, why="one for each token and KV head")
+    return scales
+
+
+def _tpu_scales(name: str, pages: Any, pool: jax.Array) -> jax.Array | None:
+    """Returns what multiplies the weights of a `QuantizedTensor`, or None for an array."""
+    given = getattr(pages, "scales", None)
+    scales = _check_scales(f"{name}.scales", given, pool, (*pool.shape[:-1], 1))
+    return None if scales is None else scales / _TPU_INT8_RANGE

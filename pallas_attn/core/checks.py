@@ -17,8 +17,8 @@ INT32_MAX = 2**31 - 1
 FLOAT32_MAX = float(jnp.finfo(jnp.float32).max)
 FLOAT32_TINY = float(jnp.finfo(jnp.float32).tiny)  # The least normal number.
 FLOATS = (jnp.dtype(jnp.bfloat16), jnp.dtype(jnp.float16), jnp.dtype(jnp.float32))
-FP8 = jnp.dtype(jnp.float8_e4m3fn)
-KV_DTYPES = (*FLOATS, FP8)
+QUANTIZED = (jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.float8_e5m2), jnp.dtype(jnp.int8))
+KV_DTYPES = (*FLOATS, *QUANTIZED)
 
 # An axis of any size is a letter, such as "B". An axis of known size is that number.
 Axes = Sequence[int | str]

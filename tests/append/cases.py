@@ -1,6 +1,6 @@
 """The keywords of `make_append`, by name."""
 
-from tests.support.problems import FP16, FP32
+from tests.support.problems import E5M2, FP16, FP32, INT8
 
 _TRANSPOSED = {"layout": "vectorized", "transposed_v": True}
 _LATENT = {"layout": "latent", "heads": 1}
@@ -14,6 +14,8 @@ CASES = {
     "vectorized_fp8_mixed_scales": _TRANSPOSED | {"scales": ("head", "token")},
     "latent_fp8": _LATENT | {"head_dim": 576, "scales": "token"},
     "one_token_fp8_per_tensor": {"count": 1, "scales": ("tensor", "none")},
+    "int8_mixed_scales": {"scales": ("token", "head"), "quantized": INT8},
+    "e5m2_mixed_scales": {"scales": ("tensor", "token"), "quantized": E5M2},
 }
 
 _LLAMA = {"count": 4099, "heads": 8, "head_dim": 128}
@@ -22,6 +24,11 @@ GPU_CASES = {
         f"prompt_{layout}_{scales}": _LLAMA | {"layout": layout, "scales": scales}
         for layout in ("NHD", "HND", "heads_first", "interleaved", "vectorized")
         for scales in (None, "token")
+    },
+    **{
+        f"prompt_{dtype.__name__}_{name}": _LLAMA | kind | {"quantized": dtype, "scales": "token"}
+        for dtype in (INT8, E5M2)
+        for name, kind in (("NHD", {}), ("transposed_v", _TRANSPOSED), ("latent", _LATENT))
     },
     "prompt_transposed_v": _LLAMA | _TRANSPOSED,
     "prompt_transposed_v_fp8": _LLAMA | _TRANSPOSED | {"scales": "head", "token_dtype": FP32},

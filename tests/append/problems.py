@@ -42,8 +42,8 @@ class Append:
         if all(pool.scale is None for pool in self.pools):
             assert_same_bits(got, want)
         for x, y in zip(jax.tree.leaves(got), jax.tree.leaves(jax.device_get(want)), strict=True):
-            if x.dtype == FP8:
-                steps = np.abs(x.view(np.uint8).astype(int) - y.view(np.uint8))
+            if x.itemsize == 1:
+                steps = np.abs(x.view(np.int8).astype(int) - y.view(np.int8))
                 assert steps.max() <= 1
                 assert steps.sum() <= self.tokens[0].size / 100
             else:
@@ -61,6 +61,7 @@ def make_append(
     dtype=BF16,
     token_dtype=None,
     scales=None,
+    quantized=FP8,
     layout="NHD",
     transposed_v=False,
 ):
@@ -75,7 +76,7 @@ def make_append(
         stored = rng.standard_normal((num_pages, page_size, heads, dim), FP32)
         shapes = {"tensor": (), "head": (heads,), "token": (num_pages, heads, page_size)}
         scale = rng.uniform(0.004, 1, shapes[kind]).astype(FP32) if kind in shapes else None
-        return Pool(stored.astype(FP8 if kind else dtype), scale)
+        return Pool(stored.astype(quantized if kind else dtype), scale)
 
     dims = [head_dim] if layout == "latent" else [head_dim, value_dim or head_dim]
     kinds = scales if isinstance(scales, tuple) else (scales, scales)

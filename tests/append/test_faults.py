@@ -13,7 +13,7 @@ import reference
 from pallas_attn.core import backends
 from tests.append.problems import make_append
 from tests.support.machine import H100, ON_GPU, lower_for_hopper, needs_mosaic
-from tests.support.problems import BF16, FP8, FP16, FP32, assert_same_bits
+from tests.support.problems import BF16, E5M2, FP8, FP16, FP32, INT8, assert_same_bits
 
 
 def test_a_slot_too_wide_for_int32_is_skipped_and_the_old_cache_is_kept(backend):
@@ -79,15 +79,29 @@ def test_infinity_saturates_and_nan_spoils_only_its_own_token(backend):
     np.testing.assert_array_equal(cache.k[0, :, 0, 8:10].astype(FP32), want)
 
 
-def test_every_float16_and_its_float32_neighbours_round_to_the_nearest_fp8(backend):
+@pytest.mark.parametrize(("dtype", "nan"), [(INT8, 0), (E5M2, np.nan)])
+def test_other_formats_saturate_and_a_token_scale_keeps_nan(backend, dtype, nan):
+    least, most = (-128, 127) if dtype == INT8 else (-57344, 57344)
+    cache = pa.PagedKVCache.zeros(1, 1, 1, 8, dtype, per_token_scales=True)
+    cache = dataclasses.replace(cache, k_scale=FP32(0.5))
+    new = np.float32([[[1e6, -1e6, np.inf, -np.inf, 0, 1.5, -3, np.nan]]])
+    cache = jax.device_get(pa.append_kv(cache, new, new, [0], backend=backend))
+    want = [most, least, most, least, 0, 3, -6, nan]
+    np.testing.assert_array_equal(cache.k.astype(FP32).ravel(), want)
+    assert np.isnan(cache.v_scale).all()
+
+
+@pytest.mark.parametrize("dtype", [FP8, E5M2, INT8])
+def test_every_float16_and_its_float32_neighbours_round_to_the_nearest(backend, dtype):
     """A float32 just past a tie would round the wrong way through float16."""
     halves = np.arange(2**16, dtype=np.uint16).view(FP16).astype(FP32)
     halves = halves[np.isfinite(halves)][:: 1 if ON_GPU else 31]
     new = np.stack([np.nextafter(halves, -np.inf), halves, np.nextafter(halves, np.inf)])
     new = np.where(np.abs(new) < 1e-30, 0, new).reshape(-1, 1, 1024)
-    cache = pa.PagedKVCache.zeros(1, len(new), 1, 1024, FP8)
+    cache = pa.PagedKVCache.zeros(1, len(new), 1, 1024, dtype)
     written = pa.append_kv(cache, new, new, np.arange(len(new)), backend=backend)
-    assert_same_bits(np.asarray(written.k)[0], new.clip(-448, 448).astype(FP8))
+    want = reference.append(reference.Pool(np.asarray(cache.k)), new, np.arange(len(new)))
+    assert_same_bits(written.k, want.stored)
 
 
 @needs_mosaic

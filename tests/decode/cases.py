@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from tests.support.problems import BF16, FP16, FP32, picker
+from tests.support.problems import BF16, E5M2, FP16, FP32, INT8, picker
 
 
 def case(lens, *, call=None, **problem):
@@ -51,6 +51,8 @@ CASES = {
         call={"soft_cap": 8.0, "num_splits": 2, "sinks": sinks(4)},
     ),
     "fp8_mixed_scales": case([150], scales=("head", "token"), heads=(2, 2), page_size=32),
+    "int8": case([150, 3], scales=("tensor", "token"), quantized=INT8, page_size=64),
+    "e5m2": case([150, 3], scales=("token", "head"), quantized=E5M2, heads=(4, 2), page_size=64),
     "vectorized": case([100, 7], layout="vectorized", heads=(4, 2), window=42),
     "vectorized_transposed_fp8": case(
         [300], layout="vectorized", transposed_v=True, scales="token", heads=(20, 1), page_size=48
@@ -126,6 +128,21 @@ def _vectorized_kinds():
 
 
 VECTORIZED_KINDS = list(_vectorized_kinds())
+_LATENT = {"layout": "latent", "heads": (20, 1), "head_dim": 576, "value_dim": 512}
+QUANTIZED_KINDS = {
+    f"{dtype.__name__}_{i}": {"quantized": dtype, "heads": (8, 2)} | kind
+    for dtype in (INT8, E5M2)
+    for i, kind in enumerate(
+        [
+            {"scales": "token", "head_dim": 128},
+            {"scales": "token", "head_dim": 128, "layout": "interleaved", "page_size": 64},
+            {"scales": "head", "head_dim": 256, "layout": "HND", "dtype": FP16},
+            {"scales": "none", "layout": "heads_first"},
+            {"scales": "tensor", "layout": "vectorized", "transposed_v": True},
+            {"scales": "token", "call": {"scale": 0.05}, **_LATENT},
+        ]
+    )
+}
 ODD_KINDS = [
     {"dtype": FP32, "head_dim": 256, "page_size": 64},
     {"dtype": FP32, "head_dim": 96, "layout": "vectorized", "transposed_v": True, "page_size": 4},
@@ -143,6 +160,10 @@ GPU_CASES = dict(_drawn_cases()) | {"tabled_plan": case([4000, *range(300)], cal
 GPU_CASES |= {
     f"vectorized_{i}": case([0, 5001, 70, 900], heads=(2 * (4, 16, 40)[i % 3], 2), seed=i, **kind)
     for i, kind in enumerate(VECTORIZED_KINDS)
+}
+GPU_CASES |= {
+    name: case([0, 5001, 70, 900], q_len=1 + i % 2 * 7, **kind)
+    for i, (name, kind) in enumerate(QUANTIZED_KINDS.items())
 }
 GPU_BEYOND_MOSAIC = dict(_drawn_beyond_mosaic()) | {
     # Hopper reorders the channels of these, padding included.

@@ -31,7 +31,7 @@ compiled_backends = pytest.mark.parametrize(
 
 def with_64_rows(config):
     block_kv = min(config.block_kv, 128)
-    overlap = {"overlap": config.fp8, "converted_stages": 2}
+    overlap = {"overlap": config.quantized, "converted_stages": 2}
     return dataclasses.replace(config, block_q=64, block_kv=block_kv, **overlap)
 
 

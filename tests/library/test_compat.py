@@ -16,7 +16,7 @@ import pallas_attn as pa
 from pallas_attn import compat
 from tests.prefill.problems import make_prefill
 from tests.support.machine import compiled_backends, lower_for_hopper, needs_mosaic
-from tests.support.problems import BF16, FP8, FP32, INT32_MAX, as_float, make_problem
+from tests.support.problems import BF16, E5M2, FP8, FP32, INT8, INT32_MAX, as_float, make_problem
 
 pytestmark = pytest.mark.usefixtures("default_numerics")
 
@@ -66,6 +66,7 @@ RAGGED = {
     "plain": ({}, {"sm_scale": 0.125}),
     "window": ({}, {"sm_scale": 0.125, "sliding_window": 20, "soft_cap": 5.0, "mask_value": -1e9}),
     "FP8": ({"scales": "none"}, {"k_scale": 0.1, "v_scale": 0.3, "num_queries_per_block": 8}),
+    "e5m2": ({"scales": "none", "quantized": E5M2}, {"k_scale": 0.1, "v_scale": 0.3}),
     "scaled bf16": ({}, {"k_scale": 0.1, "v_scale": 0.3, "vmem_limit_bytes": 1}),
 }
 
@@ -135,10 +136,21 @@ def test_decode_adapters_match_jax(cap, backend):
     assert_agrees(compat.gpu_paged_attention(q, k, v, table, lens, k_splits=3, **options), want)
 
 
-@pytest.mark.parametrize("case", ["lengths", "no lengths", "scales"])
+@compiled_backends
+def test_tpu_adapter_reads_a_quantized_tensor_as_jax_does(backend):
+    q, k, v, table, lens, *_ = decode_arguments(decode_problem())
+    quantized = [quantization_utils.quantize_to_int8(x) for x in (k, v)]
+    real = (quantization_utils.unquantize_from_int8(x, FP32) for x in quantized)
+    with jax.default_matmul_precision("highest"):
+        want = util.grouped_query_attention_reference(q, *(gathered(x, table) for x in real), lens)
+    assert_agrees(compat.tpu_paged_attention(q, *quantized, lens, table, backend=backend), want)
+
+
+@pytest.mark.parametrize("case", ["lengths", "no lengths", "scales", "int8"])
 def test_gpu_adapter_matches_the_kernel_that_it_replaces(case, gpu_paged):
     assert_takes_the_arguments_of(compat.gpu_paged_attention, gpu_paged.paged_attention)
-    problem = decode_problem(dtype=FP32, scales="token" if case == "scales" else None)
+    kinds = {"scales": {"scales": "token"}, "int8": {"scales": "token", "quantized": INT8}}
+    problem = decode_problem(dtype=FP32, **kinds.get(case, {}))
     q, k, v, table, lens, *scales = decode_arguments(problem)
     args = q, k, v, table.clip(0, k.shape[1] - 1), None if case == "no lengths" else lens, *scales
     options = {"k_splits": 1, "pages_per_compute_block": 4, "interpret": True}
@@ -148,9 +160,10 @@ def test_gpu_adapter_matches_the_kernel_that_it_replaces(case, gpu_paged):
 
 
 @compiled_backends
-@pytest.mark.parametrize("scales", ["token", ("token", "none")])
-def test_gpu_adapter_reads_scales_and_keeps_heads_apart(scales, backend):
-    problem = make_problem([150, 20, 40, 0], heads=(8, 2), layout="heads_first", scales=scales)
+@pytest.mark.parametrize(("scales", "dtype"), [("token", INT8), (("token", "none"), FP8)])
+def test_gpu_adapter_reads_scales_and_keeps_heads_apart(scales, dtype, backend):
+    kind = {"layout": "heads_first", "scales": scales, "quantized": dtype}
+    problem = make_problem([150, 20, 40, 0], heads=(8, 2), **kind)
     problem = problem.replace(q=(problem.q.astype(FP32) / 8).astype(BF16))
     table = problem.table.copy()
     table[2, 1] = len(problem.keys.stored) + table[0, 0]  # In memory, the next head's page.
@@ -204,8 +217,8 @@ def gpu(q=Q, k=POOL, v=POOL, table=TABLE, lens=LENS, **options):
     return compat.gpu_paged_attention(q, k, v, table, lens, **options)
 
 
-def tpu(k=POOL, lens=LENS, table=TABLE, **options):
-    return compat.tpu_paged_attention(Q, k, POOL, lens, table, **options)
+def tpu(k=POOL, v=POOL, lens=LENS, table=TABLE, **options):
+    return compat.tpu_paged_attention(Q, k, v, lens, table, **options)
 
 
 def expand(indptr=(0, 2, 3), indices=(7, 4, 9), last=(5, 16), **sizes):
@@ -218,12 +231,14 @@ UNSERVED = {
     "mask_value must be None or .* got -20": lambda: gpu(mask_value=-20),
     "mask_value must be None or .* got nan": lambda: tpu(mask_value=np.nan),
     "debug=True": lambda: gpu(debug=True),
-    "kv_pages is quantised to float8_e5m2": lambda: ragged(POOL.astype(jnp.float8_e5m2)),
-    "v_pages is quantised to int8": lambda: gpu(v=POOL.astype(np.int8)),
-    "k_pages is quantised to int8": lambda: tpu(quantization_utils.quantize_to_int8(POOL + 1)),
     "v_scales_pages needs pools of float8": lambda: gpu(v_scales_pages=POOL[..., 0]),
 }
 BAD_CALLS = {
+    "kv_pages must have dtype .* got uint8": lambda: ragged(POOL.astype(np.uint8)),
+    "v_pages, like k_pages, must have dtype bfloat16": lambda: gpu(v=POOL.astype(INT8)),
+    r"k_pages.scales must have shape \[2, 6, 16, 1\]": lambda: tpu(
+        quantization_utils.QuantizedTensor(POOL.astype(INT8), POOL), POOL.astype(INT8)
+    ),
     r"kv_pages must have shape \[pages, page_size, 2\*Hkv, D\]": lambda: ragged(POOL[0]),
     r"kv_pages must have 2\*Hkv heads": lambda: ragged(POOL[:, :, :3]),
     r"page_indices must have shape \[B, max_pages\]": lambda: ragged(table=LENS),

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from tests.decode.cases import ODD_KINDS, VECTORIZED_KINDS, sinks
+from tests.decode.cases import ODD_KINDS, QUANTIZED_KINDS, VECTORIZED_KINDS, sinks
 from tests.support.problems import BF16, FP16, FP32, picker
 
 
@@ -103,6 +103,10 @@ def _drawn_cases():
 GPU_CASES = dict(_drawn_cases()) | {
     f"vectorized_{i}": case("paged", [(200, 2900), (1, 70), 131], heads=(6, 2), seed=i, **kind)
     for i, kind in enumerate(VECTORIZED_KINDS)
+}
+GPU_CASES |= {
+    name: case("paged", [(200, 2900), (1, 70), 131], **kind)
+    for name, kind in QUANTIZED_KINDS.items()
 }
 GPU_CASES |= {
     f"vectorized_capped_{size}": case(

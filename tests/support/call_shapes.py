@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import pallas_attn as pa
 from pallas_attn.core.backends import Variant
 from pallas_attn.ops.decode import stages
-from tests.support.problems import BF16, FP8, FP32
+from tests.support.problems import BF16, FP32
 
 spec = jax.ShapeDtypeStruct
 
@@ -22,7 +22,7 @@ def sizes(head_dim):
 def decode(size, q_len, heads, head_dim, page_size, dtype, cache_dtype, layout="NHD", **options):
     """`head_dim` is one size, or those of a key and of a value. The layout may be "latent"."""
     head_dim, value_dim = sizes(head_dim)
-    kind = {"value_dim": value_dim, "per_token_scales": cache_dtype == FP8}
+    kind = {"value_dim": value_dim, "per_token_scales": jnp.dtype(cache_dtype).itemsize == 1}
     if layout == "latent":
         zeros = functools.partial(pa.LatentCache.zeros, 4096, page_size, head_dim)
         options = {"scale": 0.1} | options

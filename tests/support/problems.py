@@ -14,6 +14,7 @@ from reference import Pool
 from reference.judge import assert_matches
 
 BF16, FP16, FP32, FP8 = jnp.bfloat16, jnp.float16, jnp.float32, jnp.float8_e4m3fn
+E5M2, INT8 = jnp.float8_e5m2, jnp.int8
 INT32_MAX = 2**31 - 1
 
 
@@ -143,6 +144,7 @@ def make_pools(
     value_dim=None,
     page_size=16,
     scales=None,
+    quantized=FP8,
     poison=np.nan,
     spare_columns=2,
     k=None,
@@ -151,7 +153,7 @@ def make_pools(
 ):
     """Returns keys, values and a page table in which only `[first, lens)` is alive.
 
-    `scales` makes the cache FP8, and names the kind of K's and V's scale: "none", "tensor",
+    `scales` makes the cache `quantized`, and names the kind of K's and V's scale: "none", "tensor",
     "head" or "token". `k` and `v` map (rng, positions, shape) to real values. With `latent`,
     the values are the first channels of the keys, and so `v` fills those too if no `k` is given.
     """
@@ -171,10 +173,13 @@ def make_pools(
     def pool(make, dim, kind, gain):
         shape = (len(positions), kv_heads, dim)
         real = np.broadcast_to((make or _normal)(rng, positions, shape), shape)
-        scale = _scale(kind, real, gain, rng)
-        stored = np.empty((num_pages, page_size, kv_heads, dim), FP8 if kind else dtype)
-        stored[:] = np.float32(poison).astype(stored.dtype)
-        stored[pages, positions % page_size] = real if scale is None else real / scale[..., None]
+        scale = _scale(kind, real, gain, rng, largest_of(quantized))
+        stored = np.empty((num_pages, page_size, kv_heads, dim), quantized if kind else dtype)
+        unscaled = real if scale is None else real / scale[..., None]
+        is_int8 = stored.dtype == INT8
+        stored[:] = -128 if is_int8 else np.float32(poison).astype(stored.dtype)
+        unscaled = np.rint(unscaled).clip(-128, 127) if is_int8 else unscaled
+        stored[pages, positions % page_size] = unscaled
         if kind == "token":
             per_token, scale = scale, np.full((num_pages, kv_heads, page_size), poison, np.float32)
             scale[pages, :, positions % page_size] = per_token
@@ -192,14 +197,18 @@ def _normal(rng, positions, shape):
     return rng.standard_normal(shape, np.float32)
 
 
-def _scale(kind, real, gain, rng):
+def largest_of(dtype):
+    return float((jnp.iinfo if dtype == INT8 else jnp.finfo)(dtype).max)
+
+
+def _scale(kind, real, gain, rng, largest):
     if kind == "tensor":
         return np.array(gain, np.float32)
     if kind == "head":
         return (gain * rng.uniform(0.1, 2, real.shape[1])).astype(np.float32)
     if kind == "token":
         loose = rng.uniform(1, 8, real.shape[:2])
-        return (np.abs(real).max(axis=-1, initial=0) / 448 * loose + 1e-36).astype(np.float32)
+        return (np.abs(real).max(axis=-1, initial=0) / largest * loose + 1e-36).astype(np.float32)
     return None
 
 

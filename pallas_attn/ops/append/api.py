@@ -29,8 +29,9 @@ def append_kv(
 ) -> PagedKVCache:
     """Returns the cache with N tokens written. Donate it under `jax.jit` to write in place.
 
-    An FP8 cache divides by its scales and saturates at 448. Per-token scales are computed
-    here, so that each token's largest channel becomes 448.
+    A quantised cache divides by its scales, rounds and saturates. Per-token scales are computed
+    here, so that each token's largest channel becomes the dtype's largest: 448, 57344 or 127.
+    int8 stores NaN as 0, though a per-token scale keeps it.
 
     Args:
       cache: The cache to write to.
@@ -72,8 +73,7 @@ def append_latent(
 ) -> LatentCache:
     """Returns the cache with N tokens written. Donate it under `jax.jit` to write in place.
 
-    An FP8 cache divides by its scale and saturates at 448. Per-token scales are computed here,
-    so that the largest channel of each whole row becomes 448.
+    A quantised cache is written as by `append_kv`. A per-token scale serves the whole row.
 
     Args:
       cache: The cache to write to.

@@ -3,7 +3,7 @@
 Grid: a CTA for each block of tokens and KV head. Only the lanes of one token share anything.
 
 Timeline: a thread loads its channels of K and V and the token's slot, all at once. Then it
-quantises them if the cache is FP8, and stores them.
+quantises them if the cache asks for it, and stores them.
 """
 
 import dataclasses
@@ -15,7 +15,6 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_attn.cache.layouts import Side
-from pallas_attn.core import checks
 from pallas_attn.core.integers import ceil_div, divide, within
 from pallas_attn.ops.append import rule
 from pallas_attn.ops.append.call import AppendOperands, AppendOptions, Written
@@ -101,7 +100,7 @@ class _AppendCta:
         if rows.dtype == spec.dtype:
             return rows, None
         rows = rows.astype(jnp.float32)
-        if spec.dtype != checks.FP8:
+        if not spec.is_quantized:
             return rows.astype(spec.dtype), None
 
         interpret = self.options.target.interpret
@@ -110,10 +109,10 @@ class _AppendCta:
         )
         scales = None
         if side in self.outputs.scales:
-            scales = rule.token_scales(rows)
+            scales = rule.token_scales(rows, spec.dtype)
             rows = rule.unscale(rows, registers.spread(self._layout, scales, rows), as_xla)
         elif (divisors := self.inputs.divisors.get(side)) is not None:
             safe_layer = [jnp.clip(x, 0, (spec.num_layers or 1) - 1) for x in layer]
             divisor = divisors[spec.scale_index(divisors, safe_layer, self.head)]
             rows = rule.unscale(rows, registers.full(rows.shape, divisor, self._layout), as_xla)
-        return rule.to_fp8(rows), scales
+        return rule.quantize(rows, spec.dtype), scales

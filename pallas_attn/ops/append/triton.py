@@ -2,7 +2,7 @@
 
 Grid: a CTA for each block of tokens and KV head.
 
-Timeline: load the slots, K and V, quantise them if the cache is FP8, and store them by strides.
+Timeline: load the slots, K and V, quantise them if need be, and store them by strides.
 """
 
 import dataclasses
@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import triton
 import triton.language as tl
 
 from pallas_attn.cache.layouts import CacheSpec, Side
 from pallas_attn.cache.pools import Pools
-from pallas_attn.core import checks
 from pallas_attn.core.integers import ceil_div
 from pallas_attn.ops.append import rule
 from pallas_attn.ops.append.call import AppendOperands, AppendOptions, Written
@@ -26,8 +26,24 @@ from pallas_attn.parts.triton.keys import Source
 from pallas_attn.parts.triton.launch import Launch
 from pallas_attn.parts.triton.spec import PoolSpec, describe_pool
 
-_FP8_MAX = tl.constexpr(rule.FP8_MAX)
 _LEAST_SCALE = tl.constexpr(rule.LEAST_SCALE)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Format:
+    """A quantised dtype. int8 has only the limits."""
+
+    least: float
+    largest: float
+    mantissa_bits: int = 0
+    least_exponent: int = 0  # Of a normal number.
+
+    @classmethod
+    def of(cls, dtype: np.dtype) -> "_Format":
+        if dtype == jnp.int8:
+            return cls(*rule.limits(dtype))
+        info = jnp.finfo(dtype)
+        return cls(*rule.limits(dtype), info.nmant, info.minexp)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,6 +53,10 @@ class _AppendKernel:
     k: PoolSpec
     v: PoolSpec
     num_tokens: int
+
+    @property
+    def format(self) -> _Format:
+        return _Format.of(self.spec.dtype)
 
 
 class _Places(NamedTuple):
@@ -60,7 +80,7 @@ def append(
     launch = Launch(append_tokens, kernel, num_ctas, options.target)
 
     # Some GPUs have no FP8 type, so the kernel makes the bytes itself.
-    stored_as = jnp.uint8 if spec.dtype == checks.FP8 else spec.dtype
+    stored_as = jnp.uint8 if spec.is_quantized else spec.dtype
     pools = jax.tree.map(lambda pool: pool.view(stored_as), cache.pools)
     inputs = _as_pools(operands.tokens, operands.divisors), operands.slots, operands.layer
     written = launch(inputs, _as_pools(pools, cache.scales))
@@ -122,14 +142,14 @@ def _store(
     if rows.dtype != pointer.dtype.element_ty:
         rows = rows.to(tl.float32)
     if scales is not None:
-        own = _token_scales(rows)
+        own = _token_scales(rows, static.format)
         first = keys.first_scale(source, places.page, static)
         tl.store(scales + first + places.token, own, places.live)
         rows = tl.where(rows == 0, rows, rows / own[:, None])
     elif divisors is not None:
         rows = tl.where(rows == 0, rows, rows / keys.head_scale(divisors, source, pool, static))
     if pointer.dtype.element_ty == tl.uint8:
-        rows = _fp8_bytes(rows)
+        rows = _quantize(rows, static.format)
 
     strides: tl.constexpr = pool.strides
     channels = tl.arange(0, pool.block)
@@ -141,19 +161,33 @@ def _store(
 
 
 @triton.jit
-def _token_scales(rows: tl.tensor) -> tl.tensor:
+def _token_scales(rows: tl.tensor, to: tl.constexpr) -> tl.tensor:
     """`rule.token_scales`. Sizes are compared as integers, since `tl.max` would drop a NaN."""
     sizes = tl.where(tl.abs(rows) == INF, 0.0, tl.abs(rows))
     largest = tl.max(sizes.to(tl.int32, bitcast=True), axis=1).to(tl.float32, bitcast=True)
-    return nan_where(largest != largest, tl.maximum(largest * (1 / _FP8_MAX), _LEAST_SCALE))
+    return nan_where(largest != largest, tl.maximum(largest * (1 / to.largest), _LEAST_SCALE))
 
 
 @triton.jit
-def _fp8_bytes(rows: tl.tensor) -> tl.tensor:
-    """`rule.to_fp8`. It keeps 3 of float32's 23 bits, with ties to even, and a bias 120 lower."""
-    size = tl.minimum(tl.abs(rows), _FP8_MAX)
-    bits = size.to(tl.int32, bitcast=True)
-    normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - (120 << 3)
-    subnormal = (size + 2.0**14).to(tl.int32, bitcast=True) & 0xF  # The sum's last bit is 2^-9.
-    sign = rows.to(tl.int32, bitcast=True) >> 24 & 0x80
-    return tl.where(rows != rows, 0x7F, sign | tl.where(size < 2.0**-6, subnormal, normal))
+def _quantize(rows: tl.tensor, to: tl.constexpr) -> tl.tensor:
+    """Returns the bytes of `rule.quantize`."""
+    saturated = tl.minimum(tl.maximum(rows, to.least), to.largest)
+    if to.mantissa_bits == 0:
+        stored = tl.where(rows != rows, 0, _in_steps(saturated, 0))
+    else:
+        size = tl.abs(saturated)
+        bits = size.to(tl.int32, bitcast=True)
+        dropped: tl.constexpr = 23 - to.mantissa_bits
+        rounded = (bits + ((1 << (dropped - 1)) - 1) + (bits >> dropped & 1)) >> dropped
+        normal = rounded - ((126 + to.least_exponent) << to.mantissa_bits)
+        subnormal = _in_steps(size, to.least_exponent - to.mantissa_bits)
+        sign = rows.to(tl.int32, bitcast=True) >> 24 & 0x80
+        stored = sign | tl.where(size < 2.0**to.least_exponent, subnormal, normal)
+        stored = tl.where(rows != rows, 0x7F, stored)
+    return stored
+
+
+@triton.jit
+def _in_steps(x: tl.tensor, exponent: tl.constexpr) -> tl.tensor:
+    """Returns the lowest byte of the nearest integer to `x / 2^exponent`, with ties to even."""
+    return (x + 1.5 * 2.0 ** (23 + exponent)).to(tl.int32, bitcast=True) & 0xFF

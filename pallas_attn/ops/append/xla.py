@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 
 from pallas_attn.cache.access import scale_index, token_index
-from pallas_attn.core import checks
 from pallas_attn.ops.append import rule
 from pallas_attn.ops.append.call import AppendOperands, AppendOptions, Written
 
@@ -19,13 +18,15 @@ def append(options: AppendOptions, operands: AppendOperands, cache: Written) -> 
         rows = rows.reshape(len(rows), spec.num_kv_heads, rows.shape[-1])
         if side in scales:
             rows = rows.astype(jnp.float32)
-            own = rule.token_scales(rows)
+            own = rule.token_scales(rows, spec.dtype)
             scales[side] = _scatter(scales[side], scale_index(spec, scales[side], *place), own)
             rows = rule.unscale(rows, own[..., None], jnp.divide)
         elif (divisors := operands.divisors.get(side)) is not None:
             shared = divisors[scale_index(spec, divisors, *place)]
             rows = rule.unscale(rows.astype(jnp.float32), shared[..., None], jnp.divide)
-        rows = rule.to_fp8(rows) if spec.dtype == checks.FP8 else rows.astype(spec.dtype)
+        if spec.is_quantized:
+            rows = rule.quantize(rows.astype(jnp.float32), spec.dtype)
+        rows = rows.astype(spec.dtype)
         index = token_index(spec, side, *place)
         pools[cache.home(side)] = _scatter(pools[cache.home(side)], index, rows)
     return Written(pools, scales)

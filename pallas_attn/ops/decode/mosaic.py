@@ -7,7 +7,7 @@ Grid: (worker, KV head, block of query rows). The CTAs are persistent, one on ea
 Timeline: a CTA's warpgroups all walk their worker's splits and tiles in the same order.
 
     producer    look up pages, copy K0 V0 K1 V1, then K2 V2 ... as stages fall free
-    converter        FP8 or vectorized: K0 V0, K1 V1 ...
+    converter        quantised or vectorized: K0 V0, K1 V1 ...
     consumer    load Q    S0  softmax  P0 V0    S1  softmax  P1 V1  ...  store, load the next Q
 
 They meet only at rings, whose writer signals `filled` and awaits `freed`. So the producer runs

@@ -4,7 +4,6 @@ import dataclasses
 
 from pallas_attn.attention.call import Operands, Options
 from pallas_attn.cache.layouts import CacheSpec
-from pallas_attn.core import checks
 from pallas_attn.core.integers import ceil_div
 from pallas_attn.ops.decode import splitting
 from pallas_attn.ops.decode.sharing import SharingConfig
@@ -44,7 +43,7 @@ class MosaicDecodeConfig:
     Attributes:
       block_q: Its query rows. Fewer than 64 select swap-AB, and 128 two consumers.
       block_kv: The keys in a tile.
-      fp8: Whether the cache is FP8.
+      quantized: Whether the cache is FP8 or int8.
       overlap: Whether the consumer overlaps its softmax with its own matmul.
       wide: Whether a follower takes half of the consumer's output.
       num_stages: The tiles in flight. Three or four are up to 17% slower.
@@ -56,7 +55,7 @@ class MosaicDecodeConfig:
 
     block_q: int
     block_kv: int
-    fp8: bool
+    quantized: bool
     overlap: bool = False
     wide: bool = False
     num_stages: int = 2
@@ -72,8 +71,8 @@ class MosaicDecodeConfig:
             )
         if self.block_kv not in (32, 64, 128, 256):
             raise ValueError(f"block_kv must be 32, 64, 128 or 256, got {self.block_kv}.")
-        if self.overlap and (self.swap_ab or not self.fp8):
-            raise ValueError("overlap needs block_q=64 and an FP8 cache. Set it to False.")
+        if self.overlap and (self.swap_ab or not self.quantized):
+            raise ValueError("overlap needs block_q=64 and a quantised cache. Set it to False.")
         if self.overlap and self.converted_stages < 2:
             raise ValueError("overlap holds two tiles of V, so converted_stages must be 2.")
 
@@ -149,18 +148,18 @@ def choose_paged(spec: CacheSpec, rows: int) -> MosaicDecodeConfig:
     """Returns the config for so many query rows to a KV head. The planner asks for any cache."""
     if spec.value_dim == WIDE_VALUES:
         return _for_wide_values(spec, rows)
-    fp8 = spec.dtype == checks.FP8
+    quantized = spec.is_quantized
     keys = max(_TILE_BYTES // (spec.head_dim * spec.dtype.itemsize), splitting.SHORT_TILE)
     keys = min(2 ** (keys.bit_length() - 1), 256)
     if rows <= _MOST_SWAPPED_ROWS:
-        return MosaicDecodeConfig(block_q=8 * ceil_div(rows, 8), block_kv=keys, fp8=fp8)
-    # Only FP8 arrives faster than 64 rows take it. On 200 x 200000 keys, overlap gains 4%, and the
-    # fused exponent that comes with it 5%.
-    overlap = fp8 and spec.head_dim <= 128 and not spec.is_latent
+        return MosaicDecodeConfig(block_q=8 * ceil_div(rows, 8), block_kv=keys, quantized=quantized)
+    # Only bytes arrive faster than 64 rows take them. On 200 x 200000 keys, overlap gains 4%, and
+    # the fused exponent that comes with it 5%.
+    overlap = quantized and spec.head_dim <= 128 and not spec.is_latent
     return MosaicDecodeConfig(
         block_q=WGMMA_M,
         block_kv=min(keys, 128),  # S and P must fit in registers beside O.
-        fp8=fp8,
+        quantized=quantized,
         overlap=overlap,
         converted_stages=2 if overlap else 1,
     )
@@ -175,24 +174,26 @@ def next_starts_early(options: Options, operands: Operands) -> bool:
 
 
 def _most_swapped_rows(spec: CacheSpec) -> int:
-    """With wide values. FP8 tiles of K and V, and their float16 copies, leave room for few."""
-    return 8 if spec.dtype == checks.FP8 and not spec.is_latent else _MOST_SWAPPED_ROWS
+    """With wide values. Quantised tiles of K and V, and their copies, leave room for few."""
+    return 8 if spec.is_quantized and not spec.is_latent else _MOST_SWAPPED_ROWS
 
 
 def _for_wide_values(spec: CacheSpec, rows: int) -> MosaicDecodeConfig:
     """Shared memory holds two 16-bit tiles of a latent, or one each of K and V."""
-    fp8 = spec.dtype == checks.FP8
+    quantized = spec.is_quantized
     stages = 2 if spec.is_latent else 1
     if rows <= _most_swapped_rows(spec):
         block_q = 8 * ceil_div(rows, 8)
-        config = MosaicDecodeConfig(block_q=block_q, block_kv=64, fp8=fp8, split_cost=2)
-        if not fp8:
+        config = MosaicDecodeConfig(block_q=block_q, block_kv=64, quantized=quantized, split_cost=2)
+        if not quantized:
             return dataclasses.replace(config, num_stages=stages)
         # With L2 as its second stage, this gains 11% on two FP8 tiles and one converted one.
         return dataclasses.replace(config, num_stages=1, converted_stages=stages, prefetch=True)
 
-    config = MosaicDecodeConfig(block_q=WGMMA_M, block_kv=64, fp8=fp8, wide=True, split_cost=8)
-    if fp8:
+    config = MosaicDecodeConfig(
+        block_q=WGMMA_M, block_kv=64, quantized=quantized, wide=True, split_cost=8
+    )
+    if quantized:
         return config if spec.is_latent else dataclasses.replace(config, block_kv=32)
     # Two blocks of rows take a tile as fast as memory gives it, and gain 6% by a prefetch.
     # One block loses 6%, and four lose 1%.

@@ -155,10 +155,10 @@ def _with_groups(plan: SharingPlan, cache: Cache) -> SharingPlan:
 
 
 def _likely_call(plan: SharingPlan, cache: Cache) -> tuple[Options, Operands]:
-    """Describes a call whose queries have the cache's dtype, or 16 bits for FP8."""
+    """Describes a call whose queries have the cache's dtype, or 16 bits if it is quantised."""
     spec = describe(cache)
     batch = plan._schedule.batch
-    dtype = jnp.bfloat16 if spec.dtype == checks.FP8 else spec.dtype
+    dtype = jnp.bfloat16 if spec.is_quantized else spec.dtype
     q = jax.ShapeDtypeStruct((batch.size, batch.q_len, plan._heads[0], spec.head_dim), dtype)
     target = backends.current_target()
     options = Options(spec, target, batch.window, scale=1.0, soft_cap=None, return_lse=False)

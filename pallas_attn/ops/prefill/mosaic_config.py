@@ -3,7 +3,6 @@
 import dataclasses
 
 from pallas_attn.attention.call import Operands, Options
-from pallas_attn.core import checks
 from pallas_attn.core.integers import ceil_div
 from pallas_attn.ops.prefill.requests import PrefillBatch, rows_per_kv_head, too_many_rows
 from pallas_attn.parts.mosaic.config import (
@@ -82,7 +81,7 @@ _WIDE = MosaicPrefillConfig(
     registers=Registers(consumer=240, follower=184, producer=80),
     overlap=False,
 )
-_WIDE_FP8 = dataclasses.replace(
+_WIDE_QUANTIZED = dataclasses.replace(
     _WIDE,
     registers=Registers(consumer=240, follower=160, producer=48, converter=64),
     converted_stages=1,
@@ -124,7 +123,7 @@ _CONVERTED = {
         num_stages=1,
         registers=Registers(consumer=256, producer=80, converter=168),
     ),
-    512: dataclasses.replace(_WIDE_FP8, block_kv=32),
+    512: dataclasses.replace(_WIDE_QUANTIZED, block_kv=32),
 }
 
 # 16-bit tiles are only regrouped, which takes few registers. Without overlap, that leaves enough
@@ -145,9 +144,9 @@ _REGROUPED_FOR_THREE = dataclasses.replace(
 
 # These go by the latent's size. Overlap would hold each tile for two steps.
 _LATENT = {256: dataclasses.replace(_HEADS_OF_256, num_stages=3, overlap=False), 512: _WIDE}
-_LATENT_FP8 = {
+_LATENT_QUANTIZED = {
     256: dataclasses.replace(_CONVERTED[256], num_stages=2, overlap=False),
-    512: _WIDE_FP8,
+    512: _WIDE_QUANTIZED,
 }
 
 
@@ -160,7 +159,7 @@ def choose(options: Options, operands: Operands, batch: PrefillBatch) -> MosaicP
     """Returns the config of a call on `q [N, Hq, D]`."""
     spec = options.spec
     if spec.is_latent:
-        config = (_LATENT_FP8 if spec.dtype == checks.FP8 else _LATENT)[spec.value_dim]
+        config = (_LATENT_QUANTIZED if spec.is_quantized else _LATENT)[spec.value_dim]
     elif needs_converter(spec):
         config = _with_converter(options)
     elif options.soft_cap:
@@ -178,7 +177,7 @@ def choose(options: Options, operands: Operands, batch: PrefillBatch) -> MosaicP
 
 def _with_converter(options: Options) -> MosaicPrefillConfig:
     spec = options.spec
-    if spec.dtype == checks.FP8 or spec.head_dim > 128:
+    if spec.is_quantized or spec.head_dim > 128:
         return _CONVERTED[spec.head_dim]
     return _REGROUPED_FOR_THREE if spec.head_dim == 64 and not options.soft_cap else _REGROUPED
 

@@ -6,7 +6,6 @@ import jax.numpy as jnp
 
 from pallas_attn.attention.call import Operands, Options, scale_overflows
 from pallas_attn.cache.layouts import CacheSpec
-from pallas_attn.core import checks
 from pallas_attn.core.backends import Target
 
 WGMMA_M = 64  # The rows of a WGMMA's left operand, and so of a consumer.
@@ -58,7 +57,7 @@ def registers_at_launch(num_warpgroups: int) -> int:
 
 def needs_converter(spec: CacheSpec) -> bool:
     """Says whether WGMMA cannot read a cache's pages as they are copied."""
-    return spec.dtype == checks.FP8 or spec.layout == "vectorized"
+    return spec.is_quantized or spec.layout == "vectorized"
 
 
 def merge_rows(total_rows: int, multiple_of: int, target: Target) -> int:
@@ -75,9 +74,9 @@ def unsupported_attention(options: Options, operands: Operands) -> str | None:
     paged = operands.page_table is not None
     if dtype == jnp.float32:
         return "it needs bfloat16 or float16 queries, and q is float32"
-    if spec.dtype not in (dtype, checks.FP8):
+    if spec.dtype != dtype and not spec.is_quantized:
         keys = "the cache" if paged else "k and v"
-        return f"it needs {keys} in q's dtype ({dtype.name}) or FP8, not {spec.dtype.name}"
+        return f"it needs {keys} in q's dtype ({dtype.name}), FP8 or int8, not {spec.dtype.name}"
     if spec.layout == "vectorized" and operands.selection is not None:
         return 'it does not gather from the "vectorized" layout'
     if spec.layout == "vectorized" and spec.value_dim == WIDE_VALUES:

@@ -1,7 +1,7 @@
 """The converter: the warpgroup that turns a stream's tiles into what WGMMA takes.
 
-Hopper cannot multiply FP8 by a 16-bit number. Converting to float16 is exact, and the one
-conversion that the hardware has. Scales stay off the tiles, and are applied to the scores and to P.
+Hopper cannot multiply FP8 or int8 by a 16-bit number, so quantised tiles become float16. Scales
+stay off the tiles, and are applied to the scores and to P.
 Tiles of the vectorized layout are regrouped, whatever their dtype.
 """
 
@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from pallas_attn.core.integers import within
-from pallas_attn.parts.mosaic import registers, vectorized
+from pallas_attn.parts.mosaic import dequantize, registers, vectorized
 from pallas_attn.parts.mosaic.ring import Ring, swizzle_of, swizzled
 from pallas_attn.parts.mosaic.stream import (
     PART_ROWS,
@@ -55,12 +55,12 @@ def convert(stream: Stream, tile: Tile, *, interpret: bool) -> None:
         if regroups:
             tile_smem, filled = _regroup(raw_smem, converted, tile.step, interpret=interpret)
         elif tile.size * slab.width <= most_elements:
-            fp8 = plgpu.load(raw_smem, layout=registers.CONVERTING)
+            raw = plgpu.load(raw_smem, layout=registers.CONVERTING)
             tile_smem, filled = converted.reserve(tile.step)
-            tile_smem[...] = fp8.astype(jnp.float16)
+            tile_smem[...] = _for(tile_smem, raw, interpret=interpret)
         else:
             tile_smem, filled = converted.reserve(tile.step)
-            _convert_in_parts(raw_smem, tile_smem, most_elements)
+            _convert_in_parts(raw_smem, tile_smem, most_elements, interpret=interpret)
         if slab == stream.slabs[0]:
             _prepare_scales(stream, tile, loaded.stage(tile.step))
         if slab.is_value:
@@ -83,17 +83,21 @@ def _regroup(
         part = vectorized.load_rows(raw_smem, rows, num_columns, interpret=interpret)
         if first == 0:
             tile_smem, filled = converted.reserve(step)
-        tile_smem[rows.start : rows.stop] = part.astype(tile_smem.dtype)
+        tile_smem[rows.start : rows.stop] = _for(tile_smem, part, interpret=interpret)
     return tile_smem, filled
 
 
-def _convert_in_parts(fp8_smem: Any, fp16_smem: Any, elements: int) -> None:
+def _convert_in_parts(raw_smem: Any, tile_smem: Any, elements: int, *, interpret: bool) -> None:
     def convert_part(_: Any, part: Any) -> None:
-        fp8 = plgpu.load(fp8_smem.at[part], layout=registers.CONVERTING)
-        fp16_smem[part] = fp8.astype(jnp.float16)
+        raw = plgpu.load(raw_smem.at[part], layout=registers.CONVERTING)
+        tile_smem[part] = _for(tile_smem, raw, interpret=interpret)
 
-    width = min(elements // PART_ROWS, fp8_smem.shape[1])
-    for_each_part(fp8_smem, width, convert_part)
+    width = min(elements // PART_ROWS, raw_smem.shape[1])
+    for_each_part(raw_smem, width, convert_part)
+
+
+def _for(tile_smem: Any, raw: jax.Array, *, interpret: bool) -> jax.Array:
+    return dequantize.convert(raw, tile_smem.dtype, registers.CONVERTING, interpret=interpret)
 
 
 def _prepare_scales(stream: Stream, tile: Tile, stage: jax.Array) -> None:

@@ -21,7 +21,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn.cache.layouts import CacheSpec
 from pallas_attn.cache.pools import Pools, pool_of, scale_of
-from pallas_attn.core import checks
 from pallas_attn.parts.mosaic import converter, vectorized
 from pallas_attn.parts.mosaic.config import needs_converter
 from pallas_attn.parts.mosaic.ring import Ring, swizzle_of, swizzled
@@ -91,7 +90,7 @@ def declare(
             consumers=1 if converts else consumers,
         )
 
-    dtype = jnp.float16 if spec.dtype == checks.FP8 else spec.dtype
+    dtype = jnp.float16 if spec.is_quantized else spec.dtype
     converted = converter.declare(slabs, block_kv, dtype, converted_stages, consumers)
     raw_scales = plgpu.SMEM((num_stages, copies, max(copy_size, _MIN_COPY)), jnp.float32)
     scales = plgpu.SMEM((converted_stages + 1, block_kv), jnp.float32)

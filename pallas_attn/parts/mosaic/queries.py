@@ -36,7 +36,7 @@ def stage_queries(
     With `positive`, the queries take the scale's sign, and the result is above 0. `meanwhile` runs
     while the loads are on their way.
 
-    bfloat16 queries meet an FP8 cache in float16. Multiplying each row by a power of two makes
+    bfloat16 queries meet a quantised cache in float16. Multiplying each row by a power of two makes
     that exact, whatever its range, for every channel within 2^-28 of the row's largest.
     """
     num_rows, width = q_smem.shape

@@ -16,7 +16,7 @@ PER_ROW = WGMMA.reduce(1)  # One number for each row of a WGMMA array.
 # WGMMA's rows, with eight neighbouring columns per thread: 16 bytes of a 16-bit array.
 WIDE = plgpu.Layout.WGMMA_UPCAST_4X
 
-# Eight FP8 numbers per thread, with consecutive lanes on consecutive rows. Under a swizzle both
+# Eight bytes per thread, with consecutive lanes on consecutive rows. Under a swizzle both
 # the 8-byte loads and the 16-byte stores of the converted numbers are free of bank conflicts.
 CONVERTING = plgpu.Layout.TILED(
     plgpu.Tiling(((32, 32), (8, 32), (8,))), warp_dims=(-5,), lane_dims=(-2, -3), vector_dim=-1

@@ -1,7 +1,7 @@
 """The source that gathers selected keys and values, which may lie anywhere in a paged cache.
 
 Hopper's TMA cannot gather rows into a swizzled tile. So the producer's threads read their own rows
-into registers, convert them if they are FP8, and store the tile themselves.
+into registers, convert them if they are quantised, and store the tile themselves.
 """
 
 import dataclasses
@@ -18,7 +18,7 @@ from pallas_attn.cache.layouts import CacheSpec
 from pallas_attn.cache.pools import Pools, pool_of, scale_of
 from pallas_attn.core import checks
 from pallas_attn.core.integers import within
-from pallas_attn.parts.mosaic import registers
+from pallas_attn.parts.mosaic import dequantize, registers
 from pallas_attn.parts.mosaic.registers import WIDE
 from pallas_attn.parts.mosaic.ring import Ring, swizzled
 from pallas_attn.parts.mosaic.rows import gather_rows
@@ -84,7 +84,7 @@ class SelectedSource(TileSource):
         for slab, ring in zip(stream.slabs, stream.buffers.loaded, strict=True):
             rows = stored[slab] if slab in stored else read(slab)
             tile_smem, filled = ring.reserve(tile.step)
-            rows = rows.astype(tile_smem.dtype)
+            rows = dequantize.convert(rows, tile_smem.dtype, WIDE, interpret=self.interpret)
             tile_smem[...] = jnp.where(registers.spread(WIDE, counts, rows) > 0, rows, 0)
             if slab == stream.slabs[0]:
                 store_small(stream.live_keys(tile), counts)

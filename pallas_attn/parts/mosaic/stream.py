@@ -1,8 +1,8 @@
 """A stream of tiles in shared memory, and a consumer's view of it.
 
     16-bit cache:  source ----------------------> consumers
-    FP8, or the    source --> converter --------> consumers
-    vectorized layout
+    quantised, or  source --> converter --------> consumers
+    vectorized
 
 A tile travels as a few slabs, each a run of its channels with a ring of its own. A slab is part of
 the keys, part of the values, or both, so a latent is loaded once:

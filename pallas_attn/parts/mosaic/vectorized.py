@@ -107,7 +107,8 @@ def load_rows(tile_smem: Any, rows: range, num_columns: int, *, interpret: bool)
                 pointer = llvm.inttoptr(ir.Type.parse("!llvm.ptr<3>"), address.registers.item())
                 values.append(load_register(register, pointer))
         registers = np.array(values, dtype=object).reshape(layout.registers_shape(result.shape))
-        return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
+        signed = mgpu.utils.is_signed(result.dtype)
+        return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=signed)
 
     return load(tile_smem)
 

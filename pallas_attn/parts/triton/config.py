@@ -8,7 +8,6 @@ import numpy as np
 
 from pallas_attn.attention.call import Operands, Options, operand_dtype, scale_overflows
 from pallas_attn.cache.layouts import CacheSpec
-from pallas_attn.core import checks
 from pallas_attn.core.integers import ceil_div, padded
 
 # What is halved to make a config fit, in this order, and how far.
@@ -103,9 +102,9 @@ def _fastest_on_h100(
         has_room = size == 128 and converts_aside(config, options)  # FP8 tiles are half as large.
         return replace(config, block_kv=128) if has_room else config
 
-    if spec.dtype == checks.FP8 and size <= 128:  # A CTA of one warp converts with no barriers.
+    if spec.is_quantized and size <= 128:  # A CTA of one warp converts with no barriers.
         return TritonAttentionConfig(block_q=16, block_kv=4096 // size, num_warps=1, ctas_per_sm=8)
-    if spec.dtype == checks.FP8 and size == 256:
+    if spec.is_quantized and size == 256:
         return TritonAttentionConfig(block_q=16, block_kv=64, num_warps=4, ctas_per_sm=2)
 
     return TritonAttentionConfig(  # Bound by memory: tiles of 16 KiB.
@@ -132,9 +131,9 @@ def _shrink_to_fit(
 
 
 def converts_aside(config: TritonAttentionConfig, options: Options) -> bool:
-    """Whether FP8 is converted into a buffer of its own, which Hopper's tall matmuls read."""
+    """Whether bytes are converted into a buffer of its own, which Hopper's tall matmuls read."""
     tall = options.target.cuda_capability == 90 and config.block_q >= 64
-    return tall and options.spec.dtype == checks.FP8
+    return tall and options.spec.is_quantized
 
 
 def _shared_bytes(config: TritonAttentionConfig, options: Options, dtype: np.dtype) -> int:

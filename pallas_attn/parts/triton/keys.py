@@ -136,7 +136,7 @@ def load(
     pointers = pointer + (rows[:, None] + offsets(channels, strides.channel)[None, :])
     stored = tl.load(pointers, mask, 0)
     if stored.dtype == tl.uint8:
-        stored = _convert_fp8(stored, static.options.target.converts_fp8)
+        stored = _dequantize(stored, static)
     if pool.run > 1:
         stored = tl.where(tile.live[:, None], stored, 0)
     return regroup(stored.to(tl.dtype(static.dtype)), static)
@@ -146,7 +146,7 @@ def load(
 def regroup(x: tl.tensor, static: tl.constexpr, undo: tl.constexpr = False) -> tl.tensor:
     """Puts a matrix's channels in the order that the matmuls take them in.
 
-    Each thread converts 16 FP8 channels, and stores them to shared memory in two halves. With all
+    Each thread converts 16 bytes, and stores the channels to shared memory in two halves. With all
     first halves before all second ones, neighbouring threads write to different banks.
     """
     if static.regroups:
@@ -168,9 +168,13 @@ def offsets(index: tl.tensor, stride: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _convert_fp8(stored: tl.tensor, in_hardware: tl.constexpr) -> tl.tensor:
-    """Turns the bytes of float8_e4m3fn numbers into float16, exactly."""
-    if in_hardware:
+def _dequantize(stored: tl.tensor, static: tl.constexpr) -> tl.tensor:
+    """Turns the bytes of quantised numbers into float16, exactly."""
+    if static.stored_dtype == "int8":  # As in `parts.mosaic.dequantize`.
+        wide = (stored.to(tl.uint16) ^ 0x6480).to(tl.uint16).to(tl.float16, bitcast=True) - 1152
+    elif static.stored_dtype == "float8_e5m2":  # It is the upper half of a float16.
+        wide = (stored.to(tl.uint16) << 8).to(tl.uint16).to(tl.float16, bitcast=True)
+    elif static.options.target.converts_fp8:
         wide = stored.to(tl.float8e4nv, bitcast=True).to(tl.float16)
     else:
         # With sign and mantissa in place, the exponent is 8 too low. That holds for subnormals too.

@@ -37,7 +37,9 @@ class Launch:
     def __call__(self, inputs: Any, outputs: Any) -> Any:
         """Returns the outputs. Each is a shape, or an array that keeps what is not written."""
         # Some GPUs have no FP8 type at all. XLA copies nothing to change a pool's type.
-        inputs = jax.tree.map(lambda x: x.view(jnp.uint8) if x.dtype == checks.FP8 else x, inputs)
+        inputs = jax.tree.map(
+            lambda x: x.view(jnp.uint8) if x.dtype in checks.QUANTIZED else x, inputs
+        )
         if all(map(is_new, jax.tree.leaves(outputs))):
             return self.run(inputs, outputs)
         return shield(self.run(shield(inputs), shield(outputs)))

@@ -59,6 +59,11 @@ class AttentionSpec:
         return self.options.spec
 
     @property
+    def stored_dtype(self) -> str:
+        """That of the pools. A kernel sees quantised ones as bytes."""
+        return self.spec.dtype.name
+
+    @property
     def group(self) -> int:
         """The query heads of one KV head."""
         return self.num_q_heads // self.spec.num_kv_heads
