@@ -1,7 +1,14 @@
 """Float64 NumPy oracles: the definition of every operation. They share no code with the library."""
 
 from reference.append import append
-from reference.attention import attend_request, attention, merge_states, paged_decode, sparse_decode
+from reference.attention import (
+    attend_request,
+    attention,
+    merge_states,
+    paged_decode,
+    sparse_decode,
+    visible_keys,
+)
 from reference.cache import Pool, from_layout, latent_values, to_latent, to_layout
 from reference.conv import causal_conv
 from reference.kda import Gate, kda
@@ -23,4 +30,5 @@ __all__ = [
     "sparse_decode",
     "to_latent",
     "to_layout",
+    "visible_keys",
 ]

@@ -56,6 +56,38 @@ def _softmax(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return weights / total, (top + np.log(total))[..., 0]
 
 
+def visible_keys(
+    positions: np.ndarray,
+    kv_len: int,
+    *,
+    kv_start: int = 0,
+    causal: bool = True,
+    window: int | None = None,
+    key_ranges: np.ndarray | None = None,
+    tree_mask: np.ndarray | None = None,
+) -> np.ndarray:
+    """Says which of a request's keys each query sees, as `[T, kv_len]`.
+
+    Query i of a request's `q_len` has position `kv_len - q_len + i`. `key_ranges` is `[T, 2]`.
+    """
+    key = np.arange(kv_len)
+    live = key >= kv_start
+    if key_ranges is not None:
+        return live & (key >= key_ranges[:, :1]) & (key < key_ranges[:, 1:])
+    if tree_mask is None:
+        behind = positions[:, None] - key
+        return live & ((behind >= 0) | (not causal)) & (np.abs(behind) < (window or np.inf))
+
+    # A draft stands at its depth after the context, as a query and as a key.
+    places = positions[0] + tree_mask.sum(axis=1) - tree_mask.diagonal()
+    visible = np.ones((len(positions), kv_len), bool)
+    for draft, position in enumerate(positions):
+        if position >= 0:
+            visible[:, position] = tree_mask[:, draft]
+            key[position] = places[draft]
+    return visible & (places[:, None] - key < (window or np.inf))
+
+
 def attend_request(
     q: np.ndarray,
     positions: np.ndarray,
@@ -64,19 +96,16 @@ def attend_request(
     pages: np.ndarray,
     *,
     kv_len: int,
-    kv_start: int = 0,
-    causal: bool = True,
-    window: int | None = None,
     **options: Any,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Attends `q [T, Hq, D]`, at the given positions of one request, to keys `[kv_start, kv_len)`.
+    """Attends `q [T, Hq, D]`, at the given positions of one request, to its keys.
 
-    Query i of a request's `q_len` sits at `kv_len - q_len + i`. `options` go to `attention`.
+    `options` go to `visible_keys` and `attention`.
     """
-    key, query = np.arange(kv_start, kv_len), positions[:, None]
-    visible = ((key <= query) | (not causal)) & (key > query - (window or np.inf))
-    seen = visible.any(axis=0)
-    k, v = keys.tokens(pages, key[seen]), values.tokens(pages, key[seen])
+    of_mask = options.keys() & {"kv_start", "causal", "window", "key_ranges", "tree_mask"}
+    visible = visible_keys(positions, kv_len, **{name: options.pop(name) for name in of_mask})
+    (seen,) = np.nonzero(visible.any(axis=0))
+    k, v = keys.tokens(pages, seen), values.tokens(pages, seen)
     return attention(q, k, v, visible[:, seen], **options)
 
 
@@ -88,11 +117,14 @@ def paged_decode(
     kv_lens: np.ndarray,
     **options: Any,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Attends `q [B, T, Hq, D]`, each request's last T tokens, to the keys at or before them."""
-    results = [
-        attend_request(new, np.arange(n - len(new), n), keys, values, pages, kv_len=n, **options)
-        for new, pages, n in zip(q, page_table, kv_lens, strict=True)
-    ]
+    """Attends `q [B, T, Hq, D]`, each request's last T tokens. Masks have a leading axis of B."""
+    results = []
+    for b, (new, pages, n) in enumerate(zip(q, page_table, kv_lens, strict=True)):
+        own = {x: options[x][b] for x in ("key_ranges", "tree_mask") if options.get(x) is not None}
+        positions = np.arange(n - len(new), n)
+        results.append(
+            attend_request(new, positions, keys, values, pages, kv_len=n, **options | own)
+        )
     outs, lses = zip(*results, strict=True)
     return np.stack(outs), np.stack(lses)
 

@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from pallas_attn.attention import softmax
+from pallas_attn.attention.masks import Mask
 from pallas_attn.attention.softmax import State
 from pallas_attn.cache.layouts import CacheSpec
 from pallas_attn.cache.pools import Cache, Pools, check_layer, pools_of
@@ -19,11 +20,14 @@ from pallas_attn.core.backends import Backend, Target
 # The kernels hold whole logits in float32. Past this scale, a score of 256 would overflow.
 _LARGEST_SCALE = 2.0**120
 
+KeyRanges = tuple[ArrayLike, ArrayLike]
+
 
 class Keywords(TypedDict, total=False):
     """The keywords that every attention function takes, for its overloads."""
 
     window: int | None
+    key_ranges: KeyRanges | None
     scale: ArrayLike | None
     soft_cap: float | None
     sinks: ArrayLike | None
@@ -59,6 +63,8 @@ class Operands(NamedTuple):
     scale: Any  # None, or a scalar that multiplies `Options.scale`.
     sinks: Any  # None or [Hq]
     selection: Any = None  # A `Selection`, in sparse decode.
+    mask: Any = None  # A `Mask` shaped like q's tokens, if the lengths do not imply it.
+    origins: Any = None  # [B], if a decode schedule counts each request's keys from these.
 
 
 class Results(NamedTuple):
@@ -137,7 +143,10 @@ def run(
 def _reshaping(program: Any, operands: Operands, *others: Any) -> tuple[jax.Array, Any]:
     function, static, shape = program
     rows = operands.q.shape[:-1]
-    out, lse = function(static, operands._replace(q=operands.q.reshape(shape)), *others)
+    operands = operands._replace(q=operands.q.reshape(shape))
+    if has_key_ranges(operands):
+        operands = operands._replace(mask=Mask(*(x.reshape(shape[:-2]) for x in operands.mask[:2])))
+    out, lse = function(static, operands, *others)
     return out.reshape(*rows, -1), None if lse is None else lse.reshape(rows)
 
 
@@ -156,6 +165,33 @@ def check_sinks(sinks: ArrayLike | None, q: jax.Array) -> jax.Array | None:
     sinks = checks.float32("sinks", sinks)
     checks.shape("sinks", sinks, (q.shape[-2],), why="one for each query head")
     return sinks
+
+
+def check_key_ranges(key_ranges: Any, q: jax.Array, window: int | None) -> Mask | None:
+    """Returns the mask of `q [..., Hq, D]` that `key_ranges` spells, or None."""
+    if key_ranges is None:
+        return None
+    if window is not None:
+        raise ValueError(
+            "key_ranges and window each say which keys a query sees. Leave window out, and raise "
+            "each start to at least the query's position + 1 - window."
+        )
+    if not isinstance(key_ranges, tuple | list) or len(key_ranges) != 2:
+        raise ValueError(
+            f"key_ranges must be a pair (starts, stops), got {type(key_ranges).__name__}. Each is "
+            f"an array of shape {list(q.shape[:-2])}."
+        )
+    why = "one for each query token; see jnp.broadcast_to"
+    starts, stops = key_ranges
+    return Mask(
+        checks.integers("The starts of key_ranges", starts, q.shape[:-2], why=why),
+        checks.integers("The stops of key_ranges", stops, q.shape[:-2], why=why),
+    )
+
+
+def has_key_ranges(operands: Operands) -> bool:
+    """Says whether the queries' ranges can lie anywhere, so that a block has several runs."""
+    return operands.mask is not None and operands.mask.drafts is None
 
 
 def check_q(q: ArrayLike, spec: CacheSpec, *forms: checks.Axes) -> jax.Array:

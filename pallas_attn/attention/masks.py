@@ -1,10 +1,107 @@
 """Which keys a query sees.
 
+Every mask is one range of keys for each query. Causal masks and windows work it out from the
+lengths, and `key_ranges` lists it. A tree adds a bit for each draft.
+
 These functions take arrays in XLA, and scalars or register arrays in a Mosaic kernel.
 """
 
+import functools
+import operator
+from typing import Any, NamedTuple
+
 import jax
 import jax.numpy as jnp
+from jax import lax
+
+from pallas_attn.core.integers import MAX_TOKENS, within
+
+WORD_BITS = 32
+NO_KEY = MAX_TOKENS + 1  # Past every key, and touching none.
+
+
+class Drafts(NamedTuple):
+    """A tree of draft tokens. In a tuple of int32 words, bit j stands for key `first + j`."""
+
+    first: Any  # For each request.
+    hidden: tuple[Any, ...]  # For each query, the drafts that it does not see.
+    unseen: tuple[Any, ...]  # For each request, those that no query sees, which are dead.
+
+
+class Mask(NamedTuple):
+    """Each query sees keys `[start, stop)`, apart from any drafts that are hidden from it."""
+
+    start: Any
+    stop: Any
+    drafts: Any = None  # `Drafts`, or None.
+
+    def sees(self, keys: jax.Array) -> jax.Array:
+        """Says which of the keys are visible. They must broadcast with the fields."""
+        seen = within(keys, self.start, self.stop)
+        if self.drafts is None:
+            return seen
+        return seen & ~is_marked(self.drafts.hidden, keys - self.drafts.first)
+
+    def clip(self, start: Any, stop: Any) -> "Mask":
+        """Hides the keys outside `[start, stop)` too."""
+        start = jnp.maximum(self.start, start)
+        return self._replace(start=start, stop=jnp.minimum(self.stop, stop))
+
+
+def is_marked(words: tuple[Any, ...], bit: jax.Array) -> jax.Array:
+    """Says whether a bit is set. Those outside the words are not."""
+    shift = bit & (WORD_BITS - 1)
+    marks = (
+        ((word >> shift) & 1 == 1) & (bit - shift == i * WORD_BITS) for i, word in enumerate(words)
+    )
+    return functools.reduce(operator.or_, marks)
+
+
+class Run(NamedTuple):
+    """Keys `[start, stop)`: ranges of a block's queries that overlap or touch, taken together.
+
+    No query sees the keys between two runs, so those are dead and never read. Each query belongs
+    to one run, which finishes it. Those that see nothing make up a last run, with no keys.
+    """
+
+    start: Any
+    stop: Any
+    unmasked_start: Any  # All of its queries see these keys.
+    unmasked_stop: Any
+    following: Any  # Where the next run starts. After the last, that is past `NO_KEY`.
+
+    def holds(self, mask: Mask) -> jax.Array:
+        """Says which queries belong to it."""
+        return within(_with_empty_last(mask).start, self.start, self.stop + 1)
+
+
+def _with_empty_last(mask: Mask) -> Mask:
+    sees_any = mask.start < mask.stop
+    return Mask(jnp.where(sees_any, mask.start, NO_KEY), jnp.where(sees_any, mask.stop, NO_KEY))
+
+
+def find_run(mask: Mask, first: jax.Array) -> Run:
+    """Returns the first run from key `first` on, of the queries whose ranges `mask` lists."""
+    start, stop, _ = _with_empty_last(mask)
+    is_left = start >= first
+
+    def least(x: jax.Array, among: jax.Array) -> jax.Array:
+        return jnp.where(among, x, NO_KEY + 1).min()
+
+    def greatest(x: jax.Array, among: jax.Array) -> jax.Array:
+        return jnp.where(among, x, 0).max()
+
+    def extend(run: Run) -> Run:
+        joins = is_left & (start <= run.stop)
+        return run._replace(
+            stop=greatest(stop, joins),
+            unmasked_start=greatest(start, joins),
+            following=least(start, start > run.stop),
+        )
+
+    least_stop = least(stop, is_left)
+    seed = Run(least(start, is_left), least_stop, first, least_stop, following=first)
+    return lax.while_loop(lambda run: run.following <= run.stop, extend, seed)
 
 
 def visible_keys(
@@ -13,6 +110,15 @@ def visible_keys(
     """Returns the range of keys that new token number `token` sees, aligned bottom-right."""
     stop = jnp.maximum(kv_len - (q_len - 1) + token, 0)
     return stop * 0 if window is None else jnp.maximum(stop - window, 0), stop
+
+
+def both_sides(
+    kv_len: jax.Array, q_len: jax.Array | int, token: jax.Array | int, window: int
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the same for a window that reaches as far ahead as it does back."""
+    after_own = kv_len - (q_len - 1) + token
+    stop = jnp.minimum(after_own, kv_len - (window - 1)) + (window - 1)  # It cannot overflow.
+    return jnp.maximum(after_own, window) - window, jnp.maximum(stop, 0)
 
 
 def first_key(kv_len: jax.Array, q_len: jax.Array | int, window: int | None) -> jax.Array:

@@ -12,15 +12,16 @@ from jax.typing import ArrayLike
 
 from pallas_attn.attention import softmax
 from pallas_attn.attention.call import Operands, Options
+from pallas_attn.attention.masks import NO_KEY, Mask
 from pallas_attn.cache.access import in_pool, read_tokens
 from pallas_attn.cache.layouts import CacheSpec
-from pallas_attn.core.integers import cdiv, within
+from pallas_attn.core.integers import within
 
 _MAX_BLOCK = 2048
 _GROUP_ELEMENTS = 2**24  # In a group's block of keys or of scores: 64 MiB of float32.
 
-# The state so far, and the Kahan compensation of its `row_sum`.
-_Carry = tuple[softmax.State, jax.Array]
+# Each request's next key, the state so far, and the Kahan compensation of its `row_sum`.
+_Carry = tuple[jax.Array, softmax.State, jax.Array]
 
 
 def block_size(spec: CacheSpec, rows: int, max_elements: int) -> int:
@@ -44,31 +45,33 @@ def attend(
     options: Options,
     operands: Operands,
     q: jax.Array,
-    visible: tuple[jax.Array, jax.Array],
+    mask: Mask,
     slots_of: Callable[[jax.Array], jax.Array],
     block: int,
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the output and the log-sum-exp of `q [b, t, Hq, D]`.
 
-    `visible` is the range of keys that each token sees, `[b, t]` at either end; neither end falls
-    along t. `slots_of` says where the cache holds keys `[b, s]`. A key on no page makes its rows
-    NaN, unless it comes from a selection, which skips it.
+    The mask's fields broadcast to `[b, t]`. `slots_of` says where the cache holds keys `[b, s]`. A
+    key on no page makes its request's rows NaN, unless it comes from a selection, which skips it.
     """
     spec = options.spec
     shape = q.shape[:-1]
-    starts, stops = visible
     rows = (*shape[:2], spec.num_kv_heads, shape[2] // spec.num_kv_heads)
     q = q.reshape(*rows, -1).astype(jnp.float32)
     scale, gain = _split_scale(options, operands)
-    first = starts[:, :1]
-    last = stops[:, -1:]
+    by_key = jax.tree.map(lambda x: x[..., None], mask)
 
     def weigh(difference: jax.Array) -> jax.Array:
         return softmax.exp(difference * gain)
 
-    def read_block(step: jax.Array) -> softmax.State:
-        keys = first + step * block + jnp.arange(block)
-        live = keys < last
+    def first_seen(key: ArrayLike) -> jax.Array:
+        starts = jnp.maximum(mask.start, key)
+        return jnp.where(starts < mask.stop, starts, NO_KEY).min(axis=1, keepdims=True)
+
+    def read_block(origin: jax.Array) -> softmax.State:
+        keys = origin + jnp.arange(block)
+        seen = by_key.sees(keys[:, None])
+        live = seen.any(axis=1)
         slots = slots_of(keys)
         found = in_pool(spec, slots)
         if operands.selection is not None:
@@ -76,28 +79,27 @@ def attend(
         k, v = read_tokens(spec, operands.cache, operands.layer, slots, live)
         scores = jnp.einsum("bthgd,bshd->bthgs", q, k, precision=lax.Precision.HIGHEST)
         logits = softmax.cap_logits(scores * scale, options.soft_cap, _cap)
-        seen = within(keys[:, None], starts[..., None], stops[..., None]) & live[:, None]
-        logits = jnp.where(seen[:, :, None, None], logits, -jnp.inf)
+        logits = jnp.where((seen & live[:, None])[:, :, None, None], logits, -jnp.inf)
         row_max = logits.max(axis=-1, initial=softmax.NO_LOGIT)
         weights = weigh(logits - row_max[..., None])
         acc = jnp.einsum("bthgs,bshd->bthgd", weights, v, precision=lax.Precision.HIGHEST)
         bad_page = (live & ~found).any(axis=1)[:, None, None, None]
         for layer in operands.layer:
-            bad_page |= ~within(layer, 0, spec.num_layers or 0) & (first < last)[..., None, None]
+            bad_page |= ~within(layer, 0, spec.num_layers or 0) & (origin < NO_KEY)[..., None, None]
         row_sum = jnp.where(bad_page, jnp.nan, weights.sum(axis=-1))
         return softmax.State(acc, row_max, row_sum)
 
-    def add_block(step: jax.Array, carry: _Carry) -> _Carry:
-        state, compensation = carry
-        part = read_block(step)
+    def add_block(carry: _Carry) -> _Carry:
+        origin, state, compensation = carry
+        part = read_block(origin)
         total = softmax.combine([state, part], weigh=weigh)
         kept, added = (weigh(x.row_max - total.row_max) for x in (state, part))
         gained = total.row_sum - state.row_sum * kept
-        return total, compensation * kept + (part.row_sum * added - gained)
+        compensation = compensation * kept + (part.row_sum * added - gained)
+        return first_seen(origin + block), total, compensation
 
-    steps = cdiv(jnp.maximum(last - first, 0).max(), block)
-    start = softmax.empty((*rows, spec.value_dim)), jnp.zeros(rows, jnp.float32)
-    state, compensation = lax.fori_loop(0, steps, add_block, start)
+    start = first_seen(0), softmax.empty((*rows, spec.value_dim)), jnp.zeros(rows, jnp.float32)
+    _, state, compensation = lax.while_loop(lambda x: (x[0] < NO_KEY).any(), add_block, start)
     sinks = None if operands.sinks is None else operands.sinks.reshape(rows[2:])
     row_max = jnp.where(state.row_max == softmax.NO_LOGIT, state.row_max, state.row_max * gain)
     out, lse = softmax.finish(

@@ -69,7 +69,7 @@ BEYOND_MOSAIC = {
     "pages_of_1": (case([70, 5], page_size=1, window=20), "page_size .* not 1"),
     "pages_of_8_head_dim_512": (case([90], page_size=8, head_dim=512, dtype=FP16), "not 8"),
     "another_dtype": (case([70], q_dtype=FP16), "in q's dtype"),
-    "nine_tokens": (case([40, 5], q_len=9), "at most 8 query tokens"),
+    "65_tokens": (case([90, 5], q_len=65, heads=(1, 1)), "at most 64 query tokens"),
     "vectorized_512": (case([40], layout="vectorized", head_dim=512), "up to a head size of 256"),
 }
 

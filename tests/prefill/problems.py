@@ -10,7 +10,15 @@ import pallas_attn as pa
 import reference
 from reference import Pool
 from reference.judge import assert_matches
-from tests.support.problems import BF16, first_keys, make_cache, make_pools, make_queries, of_logits
+from tests.support.problems import (
+    BF16,
+    as_pair,
+    first_keys,
+    make_cache,
+    make_pools,
+    make_queries,
+    of_logits,
+)
 
 _JUDGED_TOGETHER = 128  # Tokens. Later ones have smaller outputs, and get tighter limits.
 
@@ -31,6 +39,7 @@ class Prefill:
     transposed_v: bool
     spare: int  # Dead tokens at the end of q, k and v.
     poison: float
+    key_ranges: np.ndarray | None = None  # [tokens, 2], like q.
 
     def replace(self, **changes):
         return dataclasses.replace(self, **changes)
@@ -49,10 +58,14 @@ class Prefill:
     def arguments(self):
         """The arrays of the call. Lengths that the shapes imply are left out."""
         q = self._lay_out(np.split(self.q, self.offsets[1:-1]))
+        queries = {"q": q}
+        if self.key_ranges is not None:
+            ranges = self._lay_out(np.split(self.key_ranges, self.offsets[1:-1]))
+            queries["key_ranges"] = as_pair(ranges)
         if self.form == "paged":
             cache = make_cache(self.keys, self.values, self.layout, self.transposed_v)
             found = {"cache": cache, "page_table": self.table, "kv_lens": self.kv_lens}
-            return jax.device_put(found | {"q": q, "cu_q_lens": self.offsets})
+            return jax.device_put(found | queries | {"cu_q_lens": self.offsets})
         k, v = (self._lay_out(list(self._tokens(pool))) for pool in (self.keys, self.values))
         if self.form == "packed":
             own_keys = (self.q_lens == self.kv_lens).all()
@@ -66,7 +79,7 @@ class Prefill:
                 "kv_lens": None if (self.kv_lens == k.shape[1]).all() else self.kv_lens,
                 "kv_starts": self.kv_starts,
             }
-        return jax.device_put(found | {"q": q, "k": k, "v": v})
+        return jax.device_put(found | queries | {"k": k, "v": v})
 
     def _tokens(self, pool):
         """Yields each request's stored tokens. Those on no page come from page 0, which is dead."""
@@ -77,7 +90,8 @@ class Prefill:
 
     def _lay_out(self, parts):
         def padded(x, length):
-            poison = np.full((length - len(x), *x.shape[1:]), self.poison, np.float32)
+            fill = (0, 99) if x.ndim == 2 else self.poison  # Padding has a range too.
+            poison = np.full((length - len(x), *x.shape[1:]), fill, np.float32)
             return np.concatenate([x, poison.astype(x.dtype)])
 
         if self.form == "dense":
@@ -118,6 +132,7 @@ class Prefill:
                     kv_start=0 if self.kv_starts is None else self.kv_starts[b],
                     causal=self.causal,
                     window=self.window,
+                    key_ranges=None if self.key_ranges is None else self.key_ranges[rows],
                     **of_logits(options),
                 )
                 assert_matches(out[None, rows], lse[None, rows], _as_one(oracle))

@@ -141,6 +141,18 @@ def conv(size, leading, channels, *, width=4, dtype=BF16, drafts=False):
     return step, (*(spec(shape, dtype) for shape in shapes), indices, keywords)
 
 
+def masked(call, *, tree=False):
+    """An attention call under `key_ranges`, or a tree."""
+    function, (q, *args) = call
+    ranges = (spec(q.shape[:-2], jnp.int32),) * 2
+
+    def step(q, mask, *args, backend=None):
+        return function(q, *args, **mask, backend=backend)
+
+    mask = {"tree_mask": spec((*q.shape[:2], q.shape[1]), bool)} if tree else {"key_ranges": ranges}
+    return step, (q, mask, *args)
+
+
 def extras(num_q_heads):
     return {"window": 4096, "soft_cap": 50.0, "sinks": jnp.zeros(num_q_heads), "return_lse": True}
 

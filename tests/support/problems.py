@@ -28,6 +28,8 @@ class Problem:
     window: int | None
     layout: str
     transposed_v: bool
+    key_ranges: np.ndarray | None = None  # [B, T, 2]
+    tree_mask: np.ndarray | None = None
 
     @property
     def cache(self):
@@ -42,7 +44,8 @@ class Problem:
 
     def only(self, *requests):
         rows = list(requests)
-        return self.replace(q=self.q[rows], table=self.table[rows], lens=self.lens[rows])
+        fields = {x: getattr(self, x) for x in ("q", "table", "lens", "key_ranges", "tree_mask")}
+        return self.replace(**{name: x[rows] for name, x in fields.items() if x is not None})
 
     def plan(self, cache, table, lens, page_table=False, **options):
         """With `page_table=True`, the plan holds the table."""
@@ -53,7 +56,7 @@ class Problem:
     def decode(self, backend, *, plan=None, variant=lambda f: f, **options):
         """Returns (out, lse) in NumPy. `plan` holds keywords for the method of that name."""
 
-        def step(q, cache, table, lens):
+        def step(q, cache, table, lens, **mask):
             if plan is not None:
                 lens = self.plan(cache, table, lens, **plan)
                 table = None if plan.get("page_table") else table
@@ -65,14 +68,18 @@ class Problem:
                 window=self.window,
                 return_lse=True,
                 backend=backend,
+                **mask,
                 **options,
             )
 
-        return jax.device_get(variant(step)(*self.args))
+        mask = {"key_ranges": as_pair(self.key_ranges), "tree_mask": self.tree_mask}
+        mask = {name: x for name, x in mask.items() if x is not None}
+        return jax.device_get(variant(step)(*self.args, **mask))
 
     def assert_solved(self, out, lse, **options):
         arrays, logits = (self.q, self.keys, self.values, self.table, self.lens), of_logits(options)
-        oracle = functools.partial(reference.paged_decode, *arrays, window=self.window, **logits)
+        mask = {"window": self.window, "key_ranges": self.key_ranges, "tree_mask": self.tree_mask}
+        oracle = functools.partial(reference.paged_decode, *arrays, **mask, **logits)
         assert out.dtype == self.q.dtype
         assert lse is None or lse.dtype == np.float32
         assert_matches(out, lse, oracle)
@@ -105,6 +112,10 @@ def make_problem(
     keys, values, table = make_pools(rng, first, lens, heads[1], head_dim, dtype, **pools)
     q = make_queries(rng, (len(lens), q_len, heads[0], head_dim), q_dtype or dtype, q)
     return Problem(q, keys, values, table, lens, window, layout, transposed_v)
+
+
+def as_pair(ranges):
+    return None if ranges is None else (ranges[..., 0], ranges[..., 1])
 
 
 def picker(rng):

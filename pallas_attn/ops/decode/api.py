@@ -8,17 +8,19 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from pallas_attn.attention import call
+from pallas_attn.attention.masks import Mask
 from pallas_attn.cache.layouts import CacheSpec
 from pallas_attn.cache.pools import Cache, describe
-from pallas_attn.core import backends, checks
+from pallas_attn.core import backends, boundary, checks
 from pallas_attn.core.backends import Backend
+from pallas_attn.ops.decode import masking, rounds, sharing, splitting, xla
 from pallas_attn.ops.decode import plan as plans
-from pallas_attn.ops.decode import rounds, sharing, splitting, xla
 from pallas_attn.ops.decode.plan import RULES, DecodePlan
 from pallas_attn.ops.decode.schedule import DecodeSchedule, Tables
 
 
 class _DecodeKeywords(call.Keywords, total=False):
+    tree_mask: ArrayLike | None
     num_splits: int | None
     split_size: int | None
     max_kv_len: int | None
@@ -56,6 +58,8 @@ def paged_decode(
     kv_lens_or_plan: ArrayLike | DecodePlan,
     *,
     window: int | None = None,
+    key_ranges: call.KeyRanges | None = None,
+    tree_mask: ArrayLike | None = None,
     num_splits: int | None = None,
     split_size: int | None = None,
     max_kv_len: int | None = None,
@@ -81,6 +85,11 @@ def paged_decode(
         was made with the table, and so holds it.
       kv_lens_or_plan: `[B]` lengths that count the new tokens, or a plan made from them.
       window: Each query sees at most this many keys, its own included.
+      key_ranges: `(starts, stops)`, both `[B]` or `[B, T]` like q. In place of the causal mask,
+        each query sees its request's keys in `[start, stop)`. It needs lengths, not a plan.
+      tree_mask: Boolean `[B, T, T]`, with T up to 64. In place of the causal mask, entry
+        `[b, i, j]` says that draft i sees draft j. All see the keys before the drafts. A window
+        counts from a draft's depth, which is the number of other drafts that it sees.
       num_splits: Cuts every request into this many equal parts.
       split_size: Cuts every request at the multiples of this many tokens, so that its result
         has the same bits in any batch.
@@ -133,6 +142,7 @@ def paged_decode(
     splitters = {"a plan": plan, "num_splits": num_splits, "split_size": split_size}
     if len(given := [name for name, value in splitters.items() if value is not None]) > 1:
         raise ValueError(f"{' and '.join(given)} each decide how to split. Pass only one.")
+    operands = operands._replace(mask=_mask(q, lens, plan, options.window, key_ranges, tree_mask))
 
     reasons = backends.ask(RULES, options, operands)
     chosen = backends.choose("paged_decode", backend, options.target, reasons)
@@ -171,6 +181,27 @@ def paged_decode(
         kernel = backends.load(chosen, beside=__name__).decode
         out, lse = call.run(rounds.decode, (kernel, options, config, schedule), q, operands, tables)
     return (out, lse) if return_lse else out
+
+
+def _mask(
+    q: jax.Array,
+    lens: jax.Array,
+    plan: DecodePlan | None,
+    window: int | None,
+    key_ranges: call.KeyRanges | None,
+    tree_mask: ArrayLike | None,
+) -> Mask | None:
+    if key_ranges is not None and tree_mask is not None:
+        raise ValueError("key_ranges and tree_mask each replace the causal mask. Pass only one.")
+    if key_ranges is not None and plan is not None:
+        raise ValueError(
+            "key_ranges decides which keys are read, and a plan has shared those out already. "
+            "Pass page_table and kv_lens in its place."
+        )
+    if tree_mask is None:
+        return call.check_key_ranges(key_ranges, q, window)
+    tree = masking.check_tree(tree_mask, len(q), math.prod(q.shape[1:-2]))
+    return boundary.call(masking.of_tree, window, tree, lens)
 
 
 def check_queries(

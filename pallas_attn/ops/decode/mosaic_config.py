@@ -6,6 +6,7 @@ from pallas_attn.attention.call import Operands, Options
 from pallas_attn.cache.layouts import CacheSpec
 from pallas_attn.core.integers import ceil_div
 from pallas_attn.ops.decode import splitting
+from pallas_attn.ops.decode.masking import MAX_DRAFTS
 from pallas_attn.ops.decode.sharing import SharingConfig
 from pallas_attn.parts.mosaic.config import (
     WGMMA_M,
@@ -24,8 +25,6 @@ _WITH_CONVERTER = Registers(consumer=256, producer=80, converter=168)
 _TWO_CONSUMERS = Registers(consumer=232, producer=40)
 _WIDE = Registers(consumer=240, follower=184, producer=80)
 _WIDE_WITH_CONVERTER = Registers(consumer=240, follower=160, producer=48, converter=64)
-
-_MAX_Q_LEN = 8
 
 # Swap-AB with 4 or 8 rows gains 21 to 29% on FP8 at head sizes 64 and 128 (48 x 4096 keys), and up
 # to 7% in 16 bits. With 32 rows it loses up to 16%.
@@ -105,8 +104,9 @@ class MosaicDecodeConfig:
 def unsupported(options: Options, operands: Operands) -> str | None:
     """Says why the kernel cannot take a call, or returns None."""
     reason = unsupported_attention(options, operands) or splitting.too_large(options, operands)
-    if reason is None and (q_len := operands.q.shape[1]) > _MAX_Q_LEN:
-        return f"it takes at most 8 query tokens per request, not {q_len}; paged_prefill takes more"
+    if reason is None and (q_len := operands.q.shape[1]) > MAX_DRAFTS:
+        most = f"at most {MAX_DRAFTS} query tokens per request"
+        return f"it takes {most}, not {q_len}; paged_prefill takes more"
     return reason
 
 

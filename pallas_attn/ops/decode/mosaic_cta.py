@@ -11,17 +11,18 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_attn.attention import masks
-from pallas_attn.attention.call import Operands, Options, Results
+from pallas_attn.attention.call import Operands, Options, Results, has_key_ranges
+from pallas_attn.attention.masks import Mask, Run
 from pallas_attn.attention.softmax import State
 from pallas_attn.core.integers import cdiv
 from pallas_attn.ops.decode import splitting
 from pallas_attn.ops.decode.mosaic_config import MosaicDecodeConfig
 from pallas_attn.ops.decode.schedule import DecodeSchedule, DecodeSplit
 from pallas_attn.ops.decode.split_list import SplitList
-from pallas_attn.parts.mosaic import epilogue, loops, registers, swap_ab, wide
+from pallas_attn.parts.mosaic import epilogue, loops, registers, runs, swap_ab, wide
 from pallas_attn.parts.mosaic.consumer import Consumer, SoFar
 from pallas_attn.parts.mosaic.converter import convert
-from pallas_attn.parts.mosaic.mask import Mask, RangeMask, SelectionMask
+from pallas_attn.parts.mosaic.mask import RangeMask, SelectionMask, TileMask
 from pallas_attn.parts.mosaic.pages import PageSource
 from pallas_attn.parts.mosaic.rows import prefetch_rows, read_in_each_warp
 from pallas_attn.parts.mosaic.selected import SelectedSource
@@ -38,6 +39,18 @@ class Queries(NamedTuple):
     gmem: Any
     rows: jax.Array
     smem: Any
+
+
+class _SplitRun(NamedTuple):
+    """With `key_ranges`, a split is taken one run at a time. It starts like a `DecodeSplit`."""
+
+    request: jax.Array
+    kv_len: jax.Array
+    start: jax.Array
+    stop: jax.Array
+    partial: jax.Array
+    whole: DecodeSplit
+    run: Run
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -101,8 +114,9 @@ class DecodeCta:
 
         def attend(split: DecodeSplit, step: jax.Array) -> None:
             queries = Queries(self.refs.q.at[split.request], rows, self.q_smem)
-            state = self._attend(self.config, queries, self._mask(split, tokens), split, step)
-            self._store(split, state, rows, layout)
+            mask = self._mask(split, tokens, layout.reduce(1))
+            state = self._attend(self.config, queries, mask, split, step)
+            self._store(split, state, tokens, rows, layout)
 
         return attend
 
@@ -110,7 +124,7 @@ class DecodeCta:
         self,
         config: MosaicDecodeConfig,
         queries: Queries,
-        mask: Mask,
+        mask: TileMask,
         split: DecodeSplit,
         step: jax.Array,
     ) -> State:
@@ -144,12 +158,16 @@ class DecodeCta:
 
     def _follow_request(self, split: DecodeSplit, step: jax.Array) -> None:
         state = self._follow(split, step)
-        _, rows = self._rows(registers.PER_ROW)
-        self._store(split, state, rows, registers.WGMMA, wide.FOLLOWER_CHANNEL)
+        tokens, rows = self._rows(registers.PER_ROW)
+        self._store(split, state, tokens, rows, registers.WGMMA, wide.FOLLOWER_CHANNEL)
 
     @property
     def _stream(self) -> Stream:
         return self.source.stream
+
+    @property
+    def _group(self) -> int:
+        return self.num_q_heads // self.options.spec.num_kv_heads
 
     def _rows(self, layout: Any) -> tuple[jax.Array, jax.Array]:
         """Returns the token of each of this CTA's rows, and its row in a request, or -1."""
@@ -160,7 +178,7 @@ class DecodeCta:
 
     def _locate(self, index: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns the same for any of the rows that a request has for this KV head."""
-        group = self.num_q_heads // self.options.spec.num_kv_heads
+        group = self._group
         tokens = lax.div(index, group)
         heads = self.source.head * group + lax.rem(index, group)
         exists = tokens < self.schedule.batch.q_len
@@ -173,22 +191,47 @@ class DecodeCta:
         q_gmem = self.refs.q.at[split.request]
         prefetch_rows(q_gmem, rows, layout, interpret=self.options.target.interpret)
 
-    def _mask(self, split: DecodeSplit, tokens: jax.Array) -> Mask:
+    def _mask(self, split: Any, tokens: jax.Array, layout: Any) -> TileMask:
         if self.refs.selection:
             return SelectionMask(self._stream)
+        if isinstance(split, _SplitRun):
+            unmasked = split.run.unmasked_start, split.run.unmasked_stop
+            return RangeMask(self._given_mask(split, tokens, layout), unmasked)
         q_len = self.schedule.batch.q_len
 
-        def visible(token: jax.Array | int) -> tuple[jax.Array, jax.Array]:
-            start, stop = masks.visible_keys(split.kv_len, q_len, token, self.options.window)
-            return jnp.maximum(start, split.start), jnp.minimum(stop, split.stop)
+        def visible(token: jax.Array | int) -> Mask:
+            keys = masks.visible_keys(split.kv_len, q_len, token, self.options.window)
+            return Mask(*keys).clip(split.start, split.stop)
 
-        return RangeMask(visible(tokens), unmasked=(visible(q_len - 1)[0], visible(0)[1]))
+        if self.refs.mask is None:
+            return RangeMask(visible(tokens), unmasked=(visible(q_len - 1).start, visible(0).stop))
+        tree = self._given_mask(split, tokens, layout)
+        drafts = tree.drafts._replace(first=tree.drafts.first[split.request])
+        unmasked = visible(q_len - 1).start, jnp.minimum(drafts.first, split.stop)
+        return RangeMask(tree._replace(drafts=drafts), unmasked)
+
+    def _given_mask(self, split: Any, tokens: jax.Array, layout: Any) -> Mask:
+        """Returns what some of a request's tokens see of a split, by the call's own mask."""
+        q_len = self.schedule.batch.q_len
+        tokens = jnp.minimum(tokens, q_len - 1) + split.request * q_len
+        interpret = self.options.target.interpret
+        mask = runs.read_mask(self.refs.mask, tokens, layout, interpret=interpret)
+        return mask.clip(split.start, split.stop)
 
     def _store(
-        self, split: DecodeSplit, state: State, rows: jax.Array, layout: Any, first_channel: int = 0
+        self,
+        split: Any,
+        state: State,
+        tokens: jax.Array,
+        rows: jax.Array,
+        layout: Any,
+        first_channel: int = 0,
     ) -> None:
         *finished, partials = self.results
         where: Any = {"first_channel": first_channel, "interpret": self.options.target.interpret}
+        if isinstance(split, _SplitRun):
+            in_run = split.run.holds(self._given_mask(split.whole, tokens, layout.reduce(1)))
+            rows = jnp.where(in_run, rows, -1)
 
         def whole() -> None:
             out, lse = (None if ref is None else ref.at[split.request] for ref in finished)
@@ -213,12 +256,31 @@ class DecodeCta:
     def _counting(self, run: Visit) -> Callable[[Any, jax.Array], jax.Array]:
         """Returns a function that calls `run` and returns the step after the split's last."""
 
-        def visit(split: Any, step: jax.Array) -> jax.Array:
-            split = split._replace(stop=jnp.minimum(split.stop, self._capacity))
+        def count(split: Any, step: jax.Array) -> jax.Array:
             run(split, step)
             return step + self._tiles(split)[1]
 
+        def visit(split: Any, step: jax.Array) -> jax.Array:
+            if has_key_ranges(self.refs):
+                return self._for_each_run(split, count, step)
+            return count(split._replace(stop=jnp.minimum(split.stop, self._capacity)), step)
+
         return visit
+
+    def _for_each_run(self, split: DecodeSplit, count: Any, step: jax.Array) -> jax.Array:
+        origin = self.refs.origins[split.request]
+        kv_len = origin + split.kv_len
+        stop = jnp.minimum(origin + split.stop, self._capacity)
+        whole = split._replace(kv_len=kv_len, start=origin + split.start, stop=stop)
+
+        def visit(run: Run, step: jax.Array) -> jax.Array:
+            return count(
+                _SplitRun(*whole._replace(start=run.start, stop=run.stop), whole, run), step
+            )
+
+        block_q = self.config.block_q
+        rows = lax.axis_index("rows") * block_q, block_q, self._group
+        return runs.for_each_run(functools.partial(self._given_mask, whole), *rows, visit, step)
 
     def _for_each_split(self, run: Visit) -> jax.Array:
         """Calls `run` with each split and its first step. Returns the number of steps."""
@@ -237,4 +299,7 @@ class DecodeCta:
 
     def _tile(self, split: DecodeSplit, step: jax.Array, i: jax.Array | int) -> Tile:
         origin = (self._tiles(split)[0] + i) * self.config.block_kv
-        return Tile(step + i, origin, self.config.block_kv, split.start, split.stop)
+        drafts = self.refs.mask and self.refs.mask.drafts
+        if drafts is not None:
+            drafts = jax.tree.map(lambda ref: ref[split.request], drafts._replace(hidden=()))
+        return Tile(step + i, origin, self.config.block_kv, split.start, split.stop, drafts)

@@ -199,7 +199,7 @@ class PrefixSearch:
         batch = self.batch
         kv_len = jnp.where(within(kv_len, 0, self._capacity + 1), kv_len, 0)
         start, _ = masks.visible_keys(kv_len, batch.q_len, batch.q_len - 1, batch.window)
-        _, stop = masks.visible_keys(kv_len, batch.q_len, 0, batch.window)
+        stop = jnp.maximum(kv_len - batch.q_len, 0)  # A tree may hide any of the new tokens.
         return cdiv(start, batch.block_kv), lax.div(stop, batch.block_kv)
 
     def _page(self, at: Stages, pages: Any, row: Any, key: jax.Array, stop_tile: Any) -> jax.Array:

@@ -10,9 +10,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_attn.attention.call import Operands, Options
+from pallas_attn.attention.call import Operands, Options, has_key_ranges
 from pallas_attn.core.integers import ceil_div
-from pallas_attn.ops.decode.schedule import DecodeSchedule, Tables
+from pallas_attn.ops.decode import masking
+from pallas_attn.ops.decode.schedule import DecodeSchedule, SplitKV, Tables
 
 
 def decode(
@@ -23,6 +24,11 @@ def decode(
     """Runs a kernel's `decode` on as many requests at a time as its schedule has."""
     kernel, options, config, schedule = static
     size = len(operands.q)
+    if has_key_ranges(operands):
+        unit = schedule.unit if isinstance(schedule, SplitKV) else schedule.batch.block_kv
+        origins, lens = masking.to_schedule(unit, operands.mask, tables.kv_lens)
+        operands = operands._replace(origins=origins)
+        tables = Tables(lens)
     step = schedule.batch.size
     if step == size:
         return kernel((options, config, schedule), operands, tables)
@@ -34,7 +40,8 @@ def decode(
         selection = operands.selection
         names_requests = selection is not None and selection.request_ids is not None
         table = operands.page_table if names_requests else take(operands.page_table)
-        some = operands._replace(q=take(operands.q), page_table=table, selection=take(selection))
+        by_request = {x: take(getattr(operands, x)) for x in ("q", "selection", "mask", "origins")}
+        some = operands._replace(page_table=table, **by_request)
         return kernel((options, config, schedule), some, take(tables))
 
     def add_round(number: jax.Array, results: Any) -> Any:

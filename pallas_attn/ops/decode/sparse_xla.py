@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_attn.attention.call import Operands, Options
+from pallas_attn.attention.masks import Mask
 from pallas_attn.cache.slots import find_slots
 from pallas_attn.core.integers import ceil_div
 from pallas_attn.parts import xla
@@ -30,8 +31,8 @@ def decode(static: tuple[Options, int | None], operands: Operands) -> tuple[jax.
             positions = indices.at[rows[:, None], keys].get(mode="clip")
             return find_slots(spec.page_size, operands.page_table, requests[:, None], positions)
 
-        visible = jnp.zeros((group, 1), jnp.int32), jnp.full((group, 1), width)
-        return xla.attend(options, operands, operands.q[rows], visible, slots_of, block)
+        mask = Mask(jnp.zeros((group, 1), jnp.int32), jnp.full((group, 1), width))
+        return xla.attend(options, operands, operands.q[rows], mask, slots_of, block)
 
     groups = jnp.arange(ceil_div(size, group) * group).clip(max=size - 1).reshape(-1, group)
     out, lse = (x.reshape(-1, *x.shape[2:])[:size] for x in lax.map(attend, groups))

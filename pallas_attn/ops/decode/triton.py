@@ -25,8 +25,8 @@ from pallas_attn.ops.decode import triton_schedule as turns
 from pallas_attn.ops.decode.schedule import DecodeSchedule, DecodeSplit, Tables
 from pallas_attn.ops.decode.sharing import SharingConfig
 from pallas_attn.ops.decode.split_list import ListedSplit, SplitList
-from pallas_attn.parts.triton import epilogue, keys
-from pallas_attn.parts.triton.attend import attend, visible_keys
+from pallas_attn.parts.triton import epilogue, keys, masks
+from pallas_attn.parts.triton.attend import attend
 from pallas_attn.parts.triton.config import TritonAttentionConfig
 from pallas_attn.parts.triton.keys import Range
 from pallas_attn.parts.triton.launch import Launch
@@ -212,19 +212,58 @@ def _attend_split(
 ) -> None:
     attention: tl.constexpr = static.attention
     batch: tl.constexpr = static.schedule.batch
-    width: tl.constexpr = attention.v.channels
     index = row_block * attention.config.block_q + tl.arange(0, attention.config.block_q)
     tokens, own = _locate(index, head, attention)
     rows = tl.where(tokens < batch.q_len, tl.cast(split.request, tl.int64) * static.rows + own, -1)
 
     capacity: tl.constexpr = attention.selected if attention.selected > 0 else attention.capacity
-    span = Range(split.start, tl.minimum(split.stop, capacity))
-    visible = _visible(split, span, tokens, batch)
-    unmasked = Range(
-        _visible(split, span, batch.q_len - 1, batch).start, _visible(split, span, 0, batch).stop
-    )
+    origin = tl.load(call.origins + split.request) if attention.has_key_ranges else 0
+    span = Range(origin + split.start, tl.minimum(origin + split.stop, capacity))
+    too_long = origin + split.kv_len > capacity
     source = keys.open_source(call, split.request, head, attention)
-    state = attend(call, source, rows, span, visible, unmasked, split.kv_len > capacity, attention)
+    of_batch = split.request * batch.q_len + tl.minimum(tokens, batch.q_len - 1)
+    if attention.has_key_ranges:
+        visible = masks.read_ranges(call.mask, of_batch, span)
+        first_key = split.start * 0
+        while first_key <= masks.NO_KEY:
+            run = masks.find_run(visible, first_key)
+            unmasked = Range(run.unmasked_start, run.unmasked_stop)
+            in_run = Range(run.start, run.stop)
+            state = attend(call, source, rows, in_run, visible, unmasked, too_long, attention)
+            _store(
+                call,
+                results,
+                split,
+                own,
+                tl.where(masks.holds(run, visible), rows, -1),
+                state,
+                static,
+            )
+            first_key = run.following
+    else:
+        last = _visible(split, span, batch.q_len - 1, batch)
+        if attention.has_tree:
+            visible = masks.read_ranges(call.mask, of_batch, span)
+            unmasked = Range(last.start, tl.minimum(split.kv_len - batch.q_len, span.stop))
+        else:
+            visible = _visible(split, span, tokens, batch)
+            unmasked = Range(last.start, _visible(split, span, 0, batch).stop)
+        state = attend(call, source, rows, span, visible, unmasked, too_long, attention)
+        _store(call, results, split, own, rows, state, static)
+
+
+@triton.jit
+def _store(
+    call: Operands,
+    results: Results,
+    split: DecodeSplit,
+    own: tl.tensor,
+    rows: tl.tensor,
+    state: State,
+    static: tl.constexpr,
+) -> None:
+    attention: tl.constexpr = static.attention
+    width: tl.constexpr = attention.v.channels
     if split.partial < 0:
         out, lse = epilogue.finish(state, call.sinks, own, attention.num_q_heads)
         epilogue.store_rows(results.out, rows, 0, out, width)
@@ -253,7 +292,7 @@ def _store_partial(
 
 @triton.jit
 def _visible(split: DecodeSplit, span: Range, token: tl.tensor, batch: tl.constexpr) -> Range:
-    start, stop = visible_keys(split.kv_len, batch.q_len, token, batch.window)
+    start, stop = masks.visible_keys(split.kv_len, batch.q_len, token, batch.window)
     return Range(tl.maximum(start, span.start), tl.minimum(stop, span.stop))
 
 

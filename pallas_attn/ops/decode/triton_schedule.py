@@ -15,7 +15,7 @@ from pallas_attn.ops.decode import schedule as schedules
 from pallas_attn.ops.decode.schedule import DecodeSplit
 from pallas_attn.ops.decode.split_list import ListedSplit
 from pallas_attn.parts.triton.arithmetic import clip, within
-from pallas_attn.parts.triton.attend import visible_keys
+from pallas_attn.parts.triton.masks import visible_keys
 
 _SURCHARGE = tl.constexpr(schedules.SURCHARGE)
 _INT32_MAX = tl.constexpr(INT32_MAX)

@@ -13,8 +13,10 @@ from jax import lax
 
 from pallas_attn.attention import masks
 from pallas_attn.attention.call import Operands, Options
+from pallas_attn.attention.masks import Mask
 from pallas_attn.cache.slots import find_slots
 from pallas_attn.core.integers import MAX_TOKENS
+from pallas_attn.ops.decode import masking
 from pallas_attn.parts import xla
 
 _GROUP = 8
@@ -32,16 +34,22 @@ def decode(
     if split_size is None:
         block = min(block, masks.max_live_keys(capacity, q_len, options.window))
 
-    lens = jnp.clip(kv_lens, 0, capacity + 1)  # One key past the table is enough to be noticed.
-    order = jnp.argsort(lens) if size > group else jnp.arange(size)
+    lens = jnp.clip(kv_lens, 0, MAX_TOKENS)[:, None]
+    implied = Mask(*masks.visible_keys(lens, q_len, jnp.arange(q_len), options.window))
+    mask = (operands.mask or implied).clip(0, lens)
+    starts, stops = masking.spans(mask)
+    mask = mask.clip(0, capacity)
+    order = jnp.argsort(stops - starts) if size > group else jnp.arange(size)
     # Padding goes with the shortest requests. It repeats the first, and is dropped again.
     padding = -size % group
     groups = jnp.pad(order, (padding, 0), mode="edge").reshape(-1, group)
 
     def attend(ids: jax.Array) -> tuple[jax.Array, jax.Array]:
-        visible = masks.visible_keys(lens[ids, None], q_len, jnp.arange(q_len), options.window)
+        own = jax.tree.map(lambda x: x[ids].reshape(group, -1), mask)
         slots_of = functools.partial(find_slots, spec.page_size, operands.page_table, ids[:, None])
-        return xla.attend(options, operands, operands.q[ids], visible, slots_of, block)
+        out, lse = xla.attend(options, operands, operands.q[ids], own, slots_of, block)
+        too_long = stops[ids, None, None] > capacity
+        return jnp.where(too_long[..., None], jnp.nan, out), jnp.where(too_long, jnp.nan, lse)
 
     rank = jnp.argsort(order) if size > group else order
     out, lse = (x.reshape(-1, *x.shape[2:])[padding + rank] for x in lax.map(attend, groups))

@@ -67,6 +67,7 @@ def prefill(
     kv_starts: ArrayLike | None = None,
     causal: bool = True,
     window: int | None = None,
+    key_ranges: call.KeyRanges | None = None,
     scale: ArrayLike | None = None,
     soft_cap: float | None = None,
     sinks: ArrayLike | None = None,
@@ -92,7 +93,11 @@ def prefill(
       kv_lens: Dense only: `[B]`, where each row's keys end.
       kv_starts: Dense only: `[B]`, where they start, as in left-padded prompts.
       causal: Whether a query sees only the keys up to its own.
-      window: Each query sees at most this many keys, its own included. It needs `causal`.
+      window: Each query sees its own key and `window - 1` before it, and unless `causal`, as many
+        after it.
+      key_ranges: `(starts, stops)`, both `[B, Sq]` or `[N]` like q. In place of `causal`, each
+        query sees its request's live keys in `[start, stop)`. Dense positions index the key axis,
+        and packed ones count from the request's first key. Any values are valid.
       scale: Multiplies the scores; `D ** -0.5` by default. A number or a scalar array.
       soft_cap: Replaces each logit x by `soft_cap * tanh(x / soft_cap)`.
       sinks: `[Hq]` logits that join each live row's denominator once, with no value.
@@ -128,9 +133,9 @@ def prefill(
         return_lse=return_lse,
         layer=None,
     )
-    batch = PrefillBatch(
-        size, q.shape[-3], k.shape[-3], arguments.causal(causal, window), options.window
-    )
+    operands = operands._replace(mask=call.check_key_ranges(key_ranges, q, window))
+    causal = checks.switch("causal", causal) or key_ranges is not None
+    batch = PrefillBatch(size, q.shape[-3], k.shape[-3], causal, options.window)
     reasons = backends.ask(_RULES, options, operands)
     chosen = backends.choose("prefill", backend, options.target, reasons)
     call.warn_of_float32(chosen, options, q)
@@ -172,6 +177,7 @@ def paged_prefill(
     *,
     causal: bool = True,
     window: int | None = None,
+    key_ranges: call.KeyRanges | None = None,
     scale: ArrayLike | None = None,
     soft_cap: float | None = None,
     sinks: ArrayLike | None = None,
@@ -193,8 +199,8 @@ def paged_prefill(
       page_table: `[B, max_pages]`. Row b lists request b's pages in order.
       kv_lens: `[B]` lengths that count the new tokens.
       cu_q_lens: `[B + 1]` offsets. Request b has `q[cu_q_lens[b]:cu_q_lens[b + 1]]`.
-      causal: As in `prefill`, like `window`, `scale`, `soft_cap`, `sinks`, `return_lse` and
-        `backend`.
+      causal: As in `prefill`, like `window`, `key_ranges`, `scale`, `soft_cap`, `sinks`,
+        `return_lse` and `backend`.
       layer: The layer to read, if the cache has a layer axis. It may be traced.
 
     Returns:
@@ -224,9 +230,9 @@ def paged_prefill(
         layer=layer,
     )
     capacity = min(table.shape[1] * spec.page_size, MAX_TOKENS)
-    batch = PrefillBatch(
-        len(lens), len(q), capacity, arguments.causal(causal, window), options.window
-    )
+    operands = operands._replace(mask=call.check_key_ranges(key_ranges, q, window))
+    causal = checks.switch("causal", causal) or key_ranges is not None
+    batch = PrefillBatch(len(lens), len(q), capacity, causal, options.window)
     reasons = backends.ask(_RULES, options, operands)
     chosen = backends.choose("paged_prefill", backend, options.target, reasons)
     call.warn_of_float32(chosen, options, q)

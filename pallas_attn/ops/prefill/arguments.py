@@ -1,7 +1,6 @@
 """Checks on the arguments that only prefill has."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,14 +10,6 @@ from pallas_attn.cache.paged import PagedKVCache
 from pallas_attn.core import checks
 from pallas_attn.core.integers import MAX_TOKENS
 from pallas_attn.ops.prefill.requests import Lengths
-
-
-def causal(value: Any, window: Any) -> bool:
-    """Returns the `causal` flag."""
-    is_causal = checks.switch("causal", value)
-    if window is not None and not is_causal:
-        raise ValueError("window looks back from each query, so it needs causal=True.")
-    return is_causal
 
 
 def keys_and_values(q: jax.Array, k: ArrayLike, v: ArrayLike) -> tuple[jax.Array, jax.Array]:

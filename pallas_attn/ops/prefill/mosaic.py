@@ -34,7 +34,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn.attention.call import Operands, Options, Results, operand_dtype
-from pallas_attn.attention.masks import max_live_keys
+from pallas_attn.attention.masks import Mask, Run, max_live_keys
 from pallas_attn.attention.softmax import State
 from pallas_attn.core.integers import ceil_div
 from pallas_attn.ops.prefill.mosaic_config import MosaicPrefillConfig, most_items
@@ -49,7 +49,7 @@ from pallas_attn.ops.prefill.mosaic_schedule import (
 )
 from pallas_attn.ops.prefill.mosaic_static import plan_beforehand
 from pallas_attn.ops.prefill.requests import Lengths, PrefillBatch, Requests
-from pallas_attn.parts.mosaic import contiguous, epilogue, loops, pages, registers, wide
+from pallas_attn.parts.mosaic import contiguous, epilogue, loops, pages, registers, runs, wide
 from pallas_attn.parts.mosaic.config import WGMMA_M
 from pallas_attn.parts.mosaic.consumer import Consumer
 from pallas_attn.parts.mosaic.contiguous import ContiguousSource
@@ -57,6 +57,7 @@ from pallas_attn.parts.mosaic.converter import convert
 from pallas_attn.parts.mosaic.launch import ROLE, launch_in_place, run_roles
 from pallas_attn.parts.mosaic.mask import RangeMask
 from pallas_attn.parts.mosaic.pages import PageSource
+from pallas_attn.parts.mosaic.registers import PER_ROW
 from pallas_attn.parts.mosaic.ring import Ring, swizzled
 from pallas_attn.parts.mosaic.stream import Stream, Tile, cut_into_slabs
 from pallas_attn.parts.mosaic.tile_scheduler import draw_ticket
@@ -74,6 +75,10 @@ _END = PrefillSplit(
 )
 
 
+def _end(operands: Operands) -> PrefillSplit:
+    return _END if operands.mask is None else _END._replace(run=Run(0, 0, 0, 0, 0))
+
+
 def prefill(
     static: tuple[Options, MosaicPrefillConfig, PrefillBatch], operands: Operands, lengths: Lengths
 ) -> tuple[jax.Array, Any]:
@@ -83,7 +88,7 @@ def prefill(
     if jax.tree.leaves(lengths):
         plan = Plan(tabulate(schedule, lengths, options.target))
     else:
-        plan, splits_any = plan_beforehand(schedule)
+        plan, splits_any = plan_beforehand(schedule, knows_tiles=operands.mask is None)
         plan = jax.tree.map(jnp.asarray, plan)
         schedule = dataclasses.replace(schedule, may_split=splits_any)
     results, table = _attend(options, config, schedule, operands, lengths, plan)
@@ -102,7 +107,7 @@ def _schedule(
     # Whole causal sequences have items of every length, which even the workers out unsplit.
     own_keys = lengths.kv_lens is None and lengths.cu_kv_lens is None
     triangles = batch.causal and own_keys and batch.max_q_len == batch.max_kv_len
-    most_keys = max_live_keys(batch.max_kv_len, config.block_q, batch.window)
+    most_keys = max_live_keys(batch.max_kv_len, config.block_q, batch.width)
     may_split = not triangles and ceil_div(most_keys, config.block_kv) >= 2 * MIN_SPLIT_TILES
     num_workers = options.target.num_sms
     if not may_split:
@@ -188,7 +193,7 @@ def _attend(
     results = Results.declare(options, q, partial_rows)
     num_roles = config.num_consumers - 1 + len(config.registers.by_role)
     q_dtype = operand_dtype(spec, q.dtype)
-    words = len(jax.tree.leaves(_END)) + 1  # The last is the ticket's.
+    words = len(jax.tree.leaves(_end(operands))) + 1  # The last is the ticket's.
     splits = plgpu.SMEM((2 + config.looks_ahead, words), jnp.int32)
     fixed_plan, counting_plan = (None, plan) if plan.successors is None else (plan, None)
     results, counting_plan = launch_in_place(
@@ -238,22 +243,44 @@ class _PrefillCta:
                 split_smem[i] = jnp.int32(field)
             plgpu.barrier_arrive(filled)
 
-        def load(state: Any) -> Any:
-            ticket, number, step = state
-            split = schedule.split(table_gmem, totals, ticket)
+        def load(split: PrefillSplit, counts: Any) -> Any:
+            number, step = counts
             announce(number, split)
             if self.config.looks_ahead:
                 prefetch_queries(schedule, split, self.refs.q, interpret=self._interpret)
             source = self._source(split)
             tiles = self._tiles(split, step)
             pl.loop(0, split.num_tiles)(lambda i: source.load(split.request.source, tiles(i)))
-            return self._next_ticket(ticket), number + 1, step + split.num_tiles
+            return number + 1, step + split.num_tiles
 
-        first = (lax.axis_index("worker"), jnp.int32(0), jnp.int32(0))
-        _, number, steps = lax.while_loop(lambda s: s[0] < totals.num_tickets, load, first)
-        announce(number, _END)
+        def serve(state: Any) -> Any:
+            ticket, counts = state
+            counts = self._for_each_run(schedule.split(table_gmem, totals, ticket), load, counts)
+            return self._next_ticket(ticket), counts
+
+        first = lax.axis_index("worker"), (jnp.int32(0), jnp.int32(0))
+        _, (number, steps) = lax.while_loop(lambda s: s[0] < totals.num_tickets, serve, first)
+        announce(number, _end(self.refs))
         splits.close(number + 1)
         self.source.close(steps)
+
+    def _for_each_run(self, split: PrefillSplit, load: Any, counts: Any) -> Any:
+        """With `key_ranges`, each run of an item is announced as a split of its own."""
+        if self.refs.mask is None:
+            return load(split, counts)
+        schedule = self.schedule
+
+        def load_run(run: Run, counts: Any) -> Any:
+            return load(schedule.in_run(split, run), counts)
+
+        ranges = functools.partial(self._key_ranges, split.request)
+        rows = split.first_row, schedule.block_q, schedule.group
+        return runs.for_each_run(ranges, *rows, load_run, counts)
+
+    def _key_ranges(self, request: Requests, tokens: jax.Array, layout: Any) -> Mask:
+        tokens = jnp.maximum(jnp.minimum(tokens, request.q_len - 1) + request.q_start, 0)
+        mask = runs.read_mask(self.refs.mask, tokens, layout, interpret=self._interpret)
+        return mask.clip(request.kv_start, request.kv_len)
 
     def _next_ticket(self, ticket: jax.Array) -> jax.Array:
         table_gmem, successors_gmem = self.plan_gmem
@@ -350,26 +377,31 @@ class _PrefillCta:
 
     def _mask(self, split: PrefillSplit, tokens: jax.Array) -> RangeMask:
         request = split.request
+        by_parts = bool(self.config.alignment)
+        if split.run is not None:
+            unmasked = split.run.unmasked_start, split.run.unmasked_stop
+            return RangeMask(self._key_ranges(request, tokens, PER_ROW), unmasked, by_parts)
         batch = self.schedule.batch
         first, last = self.schedule.tokens(request, split.first_row + self.block * WGMMA_M, WGMMA_M)
         unmasked = batch.visible(request, last)[0], batch.visible(request, first)[1]
-        return RangeMask(
-            self._visible(request, tokens), unmasked, by_parts=bool(self.config.alignment)
-        )
+        return RangeMask(self._visible(request, tokens), unmasked, by_parts)
 
-    def _visible(self, request: Requests, tokens: jax.Array) -> tuple[jax.Array | None, jax.Array]:
+    def _visible(self, request: Requests, tokens: jax.Array) -> Mask:
         """Returns the keys that each row sees, as `RangeMask` takes them."""
-        start, stop = self.schedule.batch.visible(request, tokens)
-        window = self.schedule.batch.window
-        if self.lengths_gmem.kv_starts is not None:
-            return start, stop
+        batch = self.schedule.batch
+        start, stop = batch.visible(request, tokens)
+        if self.lengths_gmem.kv_starts is not None or (batch.window and not batch.causal):
+            return Mask(start, stop)
         # No key is negative, so the start needs no clamp. One would spill at head size 128.
-        return None if window is None else stop - window, stop
+        return Mask(None if batch.window is None else stop - batch.window, stop)
 
     def _store(self, split: PrefillSplit, state: State, first_channel: int = 0) -> None:
         out, lse, partials = self.results
         where: Any = {"first_channel": first_channel, "interpret": self._interpret}
-        rows = locate(self.schedule, split, self._index)[1]
+        tokens, rows = locate(self.schedule, split, self._index)
+        if split.run is not None:
+            in_run = split.run.holds(self._key_ranges(split.request, tokens, PER_ROW))
+            rows = jnp.where(in_run, rows, -1)
 
         def whole() -> None:
             epilogue.store_result(out, lse, rows, state, self.refs.sinks, **where)
@@ -390,11 +422,11 @@ class _PrefillCta:
     @property
     def _index(self) -> jax.Array:
         """A consumer's rows of an item."""
-        return self.block * WGMMA_M + registers.iota((WGMMA_M,), 0, registers.PER_ROW)
+        return self.block * WGMMA_M + registers.iota((WGMMA_M,), 0, PER_ROW)
 
     def _split(self, number: jax.Array) -> PrefillSplit:
         """Reads a split that has been taken. Reading it again saves holding it in registers."""
-        fields, tree = jax.tree.flatten(_END)
+        fields, tree = jax.tree.flatten(_end(self.refs))
         return jax.tree.unflatten(tree, [self.splits.tile(number)[i] for i in range(len(fields))])
 
     def _for_each_split(
@@ -433,9 +465,11 @@ class _PrefillCta:
         return dataclasses.replace(self.source, head=split.head)
 
     def _tiles(self, split: PrefillSplit, step: jax.Array) -> loops.Tiles:
-        """Returns a split's tiles by number. A key is live if any query of its request sees it."""
-        start = self.schedule.batch.visible(split.request, 0)[0]
-        stop = split.request.kv_len
+        """Returns a split's tiles by number. Live keys are those of its run, or its request."""
+        if split.run is None:
+            start, stop = self.schedule.batch.visible(split.request, 0)[0], split.request.kv_len
+        else:
+            start, stop = split.run.start, split.run.stop
         stride = self.config.block_kv
         size = self.config.stored_keys
         return lambda i: Tile(step + i, split.first_key + i * stride, size, start, stop)

@@ -164,9 +164,9 @@ def choose(options: Options, operands: Operands, batch: PrefillBatch) -> MosaicP
         config = _with_converter(options)
     elif options.soft_cap:
         config = _CAPPED[spec.head_dim]
-    elif spec.head_dim <= 128 and batch.window is not None and batch.window <= _MOST_SHORT_WINDOW:
+    elif spec.head_dim <= 128 and batch.width is not None and batch.width <= _MOST_SHORT_WINDOW:
         group = operands.q.shape[-2] // spec.num_kv_heads
-        config = _for_short_window(spec.head_dim, batch.window, group)
+        config = _for_short_window(spec.head_dim, batch.width, group)
     else:
         config = _PLAIN[spec.head_dim]
     if most_items(config, options, operands, batch) > 2 * options.target.num_sms:

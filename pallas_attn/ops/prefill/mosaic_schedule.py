@@ -1,6 +1,6 @@
 """How a prefill batch is cut into splits, and the order in which workers take them.
 
-An item is one block of a request's query rows, with the KV head that they share. A split is a run
+An item is one block of a request's query rows, with the KV head that they share. A split is some
 of an item's tiles, or all of them. Splits are numbered by tickets, and a worker that falls free
 draws the next. On one prompt of 2048 tokens, that gains 15% over dealing them out in turn.
 
@@ -8,6 +8,9 @@ draws the next. On one prompt of 2048 tokens, that gains 15% over dealing them o
 
 Requests go longest first, and so do each one's items. Splitting the last wave keeps every worker
 busy when the items are few and alike. An item's partial results are consecutive.
+
+With `key_ranges`, the plan is that of a causal mask, so nothing reads the ranges beforehand. The
+producer finds an item's true keys as it comes to it, and the tickets even out the difference.
 
 `plan` is an array program, which writes a table. `split` is a scalar program that reads it one
 element at a time. Both run unchanged inside a kernel and on plain arrays.
@@ -21,6 +24,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_attn.attention.masks import Run
 from pallas_attn.core.integers import cdiv, divide
 from pallas_attn.ops.prefill.requests import Lengths, PrefillBatch, Requests
 
@@ -44,6 +48,7 @@ class PrefillSplit(NamedTuple):
     part: Any
     parts: Any
     partial: Any  # The number of its partial result. Unused if the item has one part.
+    run: Any = None  # With `key_ranges`, the `Run` whose tiles these are.
 
 
 class _Entry(NamedTuple):
@@ -115,6 +120,9 @@ class PrefillSchedule:
         first, last = self.tokens(request, block * self.block_q, self.block_q)
         start = self.batch.visible(request, first)[0]
         stop = self.batch.visible(request, last)[1]
+        return self._cover(start, stop)
+
+    def _cover(self, start: jax.Array, stop: jax.Array) -> tuple[jax.Array, jax.Array]:
         first_key = lax.div(start, self.alignment) * self.alignment
         return first_key, jnp.where(start < stop, cdiv(stop - first_key, self.block_kv), 0)
 
@@ -186,18 +194,23 @@ class PrefillSchedule:
         part = jnp.where(in_tail, lax.rem(past, totals.tail_splits), part)
         parts = jnp.where(in_tail, totals.tail_splits, entry.splits)
         head, block = self._item(request, item)
-        first_key, num_tiles = self._tiles(request, block)
-        run, spare = divide(num_tiles, parts)
-        return PrefillSplit(
-            request,
-            head,
-            first_row=block * self.block_q,
-            first_key=first_key + (part * run + jnp.minimum(part, spare)) * self.block_kv,
-            num_tiles=run + (part < spare).astype(jnp.int32),
-            part=part,
-            parts=parts,
-            partial=jnp.where(in_tail, totals.long_tickets + past, ticket),
+        tiles = self._share(*self._tiles(request, block), part, parts)
+        partial = jnp.where(in_tail, totals.long_tickets + past, ticket)
+        return PrefillSplit(request, head, block * self.block_q, *tiles, part, parts, partial)
+
+    def in_run(self, split: PrefillSplit, run: Run) -> PrefillSplit:
+        """Returns a split with its share of a run's tiles, in place of those that were assumed."""
+        first_key, num_tiles = self._share(
+            *self._cover(run.start, run.stop), split.part, split.parts
         )
+        return split._replace(first_key=first_key, num_tiles=num_tiles, run=run)
+
+    def _share(
+        self, first_key: jax.Array, num_tiles: jax.Array, part: jax.Array, parts: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        each, spare = divide(num_tiles, parts)
+        first_key += (part * each + jnp.minimum(part, spare)) * self.block_kv
+        return first_key, each + (part < spare).astype(jnp.int32)
 
     def used_partials(self, totals: Totals) -> jax.Array:
         """Returns the number of partial results in use."""

@@ -45,8 +45,9 @@ class PrefillBatch:
       size: The number of requests.
       max_q_len: The most queries that one can have.
       max_kv_len: The most keys that one can have.
-      causal: Whether a query sees only the keys up to its own.
-      window: The most keys that a query sees.
+      causal: Whether a query sees only the keys up to its own. With `key_ranges` it is true, and
+        serves only to estimate the work.
+      window: The most keys that a query sees up to its own, and unless `causal`, from it on.
     """
 
     size: int
@@ -54,6 +55,11 @@ class PrefillBatch:
     max_kv_len: int
     causal: bool
     window: int | None
+
+    @property
+    def width(self) -> int | None:
+        """The most keys that a query sees, if a window limits them."""
+        return self.window if self.causal or self.window is None else 2 * self.window - 1
 
     def describe(
         self,
@@ -95,9 +101,12 @@ class PrefillBatch:
 
     def visible(self, request: Requests, token: Any) -> tuple[jax.Array, jax.Array]:
         """Returns the range of keys that a request's query number `token` sees."""
-        # With no causal mask, every query sees what the last one does.
-        token = token if self.causal else token * 0 + (request.q_len - 1)
-        start, stop = masks.visible_keys(request.kv_len, request.q_len, token, self.window)
+        if self.causal or self.window is None:
+            # With no mask at all, every query sees what the last one does.
+            token = token if self.causal else token * 0 + (request.q_len - 1)
+            start, stop = masks.visible_keys(request.kv_len, request.q_len, token, self.window)
+        else:
+            start, stop = masks.both_sides(request.kv_len, request.q_len, token, self.window)
         return jnp.maximum(start, request.kv_start), stop
 
 

@@ -21,10 +21,11 @@ import triton
 import triton.language as tl
 
 from pallas_attn.attention.call import Operands, Options, Results
+from pallas_attn.attention.softmax import State
 from pallas_attn.ops.prefill.requests import Lengths, PrefillBatch, Requests, rows_per_kv_head
-from pallas_attn.parts.triton import epilogue, keys
+from pallas_attn.parts.triton import epilogue, keys, masks
 from pallas_attn.parts.triton.arithmetic import INF, nan_where
-from pallas_attn.parts.triton.attend import attend, visible_keys
+from pallas_attn.parts.triton.attend import attend
 from pallas_attn.parts.triton.config import TritonAttentionConfig
 from pallas_attn.parts.triton.keys import Range
 from pallas_attn.parts.triton.launch import Launch
@@ -100,24 +101,47 @@ def attend_rows(inputs: tl.tuple, results: Results, static: tl.constexpr) -> Non
     last_token = tl.minimum((first_row + block_q - 1) // group, request.q_len - 1)
     rows = (request.q_start + tokens) * attention.num_q_heads + head * group + own % group
     live = tokens < request.q_len
-    first = _visible(request, first_token, static)
-    last = _visible(request, last_token, static)
-    state = attend(
-        call,
-        keys.open_source(call, request.source, head, attention),
-        tl.where(live, rows, -1),
-        Range(first.start, tl.where(first_token <= last_token, last.stop, 0)),
-        _visible(request, tl.minimum(tokens, last_token), static),
-        Range(last.start, first.stop),
-        request.kv_len < 0,
-        attention,
-    )
-    out, lse = epilogue.finish(state, call.sinks, rows, attention.num_q_heads)
-    fill = nan_where((index == static.batch.size) & (request.kv_len < 0), 0.0)
+    queries = tl.where(live, rows, -1)
     rows = tl.where(tokens < extent, rows, -1)
-    epilogue.store_rows(
-        results.out, rows, 0, tl.where(live[:, None], out, fill), attention.v.channels
-    )
+    source = keys.open_source(call, request.source, head, attention)
+    bad = request.kv_len < 0
+    fill = nan_where((index == static.batch.size) & bad, 0.0)
+    if attention.has_key_ranges:
+        of_batch = tl.where(live, request.q_start + tokens, -1)
+        visible = masks.read_ranges(call.mask, of_batch, Range(request.kv_start, request.kv_len))
+        first_key = first_row * 0
+        while first_key <= masks.NO_KEY:
+            run = masks.find_run(visible, first_key)
+            span = Range(run.start, run.stop)
+            unmasked = Range(run.unmasked_start, run.unmasked_stop)
+            state = attend(call, source, queries, span, visible, unmasked, bad, attention)
+            in_run = tl.where(masks.holds(run, visible), rows, -1)
+            _store(call, results, in_run, live, fill, state, attention)
+            first_key = run.following
+    else:
+        first = _visible(request, first_token, static)
+        last = _visible(request, last_token, static)
+        span = Range(first.start, tl.where(first_token <= last_token, last.stop, 0))
+        visible = _visible(request, tl.minimum(tokens, last_token), static)
+        unmasked = Range(last.start, first.stop)
+        state = attend(call, source, queries, span, visible, unmasked, bad, attention)
+        _store(call, results, rows, live, fill, state, attention)
+
+
+@triton.jit
+def _store(
+    call: Operands,
+    results: Results,
+    rows: tl.tensor,
+    live: tl.tensor,
+    fill: tl.tensor,
+    state: State,
+    attention: tl.constexpr,
+) -> None:
+    """Finishes the rows that are not negative. Those that are not `live` get `fill`."""
+    out, lse = epilogue.finish(state, call.sinks, rows, attention.num_q_heads)
+    out = tl.where(live[:, None], out, fill)
+    epilogue.store_rows(results.out, rows, 0, out, attention.v.channels)
     epilogue.store_rows(results.lse, rows, 0, tl.where(live, lse, fill - INF), 1)
 
 
@@ -132,7 +156,11 @@ def _read(table: tl.tensor, index: tl.tensor) -> Requests:
 @triton.jit
 def _visible(request: Requests, token: tl.tensor, static: tl.constexpr) -> Range:
     """`PrefillBatch.visible`."""
-    if not static.batch.causal:
-        token = token * 0 + (request.q_len - 1)
-    start, stop = visible_keys(request.kv_len, request.q_len, token, static.batch.window)
+    batch: tl.constexpr = static.batch
+    if batch.causal:
+        start, stop = masks.visible_keys(request.kv_len, request.q_len, token, batch.window)
+    elif batch.window is None:
+        start, stop = masks.visible_keys(request.kv_len, 1, token * 0, None)
+    else:
+        start, stop = masks.both_sides(request.kv_len, request.q_len, token, batch.window)
     return Range(tl.maximum(start, request.kv_start), stop)

@@ -10,6 +10,7 @@ from jax import lax
 
 from pallas_attn.attention import masks
 from pallas_attn.attention.call import Operands, Options
+from pallas_attn.attention.masks import Mask
 from pallas_attn.cache.slots import find_slots
 from pallas_attn.core.integers import cdiv, ceil_div
 from pallas_attn.ops.prefill.requests import Lengths, PrefillBatch, Requests
@@ -32,7 +33,7 @@ def prefill(
     block_q = min(ceil_div(num_tokens, batch.size), _MAX_TOKENS)
     block_kv = min(
         xla.block_size(spec, block_q * num_q_heads, _MAX_ELEMENTS),
-        masks.max_live_keys(max(batch.max_kv_len, 1), block_q, batch.window),
+        masks.max_live_keys(max(batch.max_kv_len, 1), block_q, batch.width),
     )
     first_blocks = jnp.cumulative_sum(cdiv(requests.q_len, block_q), include_initial=True)
 
@@ -41,7 +42,12 @@ def prefill(
         request = Requests(*(field[index] for field in requests))
         tokens = (block - first_blocks[index]) * block_q + jnp.arange(block_q)
         rows = jnp.where(tokens < request.q_len, request.q_start + tokens, num_tokens)
-        visible = batch.visible(request, jnp.minimum(tokens, request.q_len - 1)[None])
+        tokens = jnp.minimum(tokens, request.q_len - 1)[None]
+        if operands.mask is None:
+            mask = Mask(*batch.visible(request, tokens))
+        else:
+            mask = jax.tree.map(lambda x: x[request.q_start + tokens], operands.mask)
+            mask = mask.clip(request.kv_start, request.kv_len)
 
         def slots_of(keys: jax.Array) -> jax.Array:
             if operands.page_table is None:
@@ -49,7 +55,7 @@ def prefill(
             return find_slots(spec.page_size, operands.page_table, request.source, keys)
 
         queries = q.at[rows].get(mode="clip")[None]
-        found = xla.attend(options, operands, queries, visible, slots_of, block_kv)
+        found = xla.attend(options, operands, queries, mask, slots_of, block_kv)
         return tuple(
             result.at[rows].set(jnp.where(request.kv_len < 0, jnp.nan, x[0]), mode="drop")
             for result, x in zip(results, found, strict=True)

@@ -19,7 +19,7 @@ from pallas_attn.attention.call import Operands, Options
 from pallas_attn.attention.softmax import State
 from pallas_attn.parts.mosaic.capped_softmax import with_cap
 from pallas_attn.parts.mosaic.config import WGMMA_KEYS
-from pallas_attn.parts.mosaic.mask import Mask
+from pallas_attn.parts.mosaic.mask import TileMask
 from pallas_attn.parts.mosaic.online_softmax import OnlineSoftmax, RowTotals, Running, Weighed
 from pallas_attn.parts.mosaic.queries import above_zero, stage_queries
 from pallas_attn.parts.mosaic.registers import WGMMA, WIDE, zeros
@@ -41,7 +41,7 @@ class Consumer:
     source: TileSource
     q_smem: Any
     softmax: OnlineSoftmax
-    mask: Mask
+    mask: TileMask
 
     layout: ClassVar[Any] = WGMMA  # That of S, P and the final state.
     q_layout: ClassVar[Any] = WIDE  # That in which to load queries.

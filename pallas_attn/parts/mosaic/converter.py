@@ -14,7 +14,6 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_attn.core.integers import within
 from pallas_attn.parts.mosaic import dequantize, registers, vectorized
 from pallas_attn.parts.mosaic.ring import Ring, swizzle_of, swizzled
 from pallas_attn.parts.mosaic.stream import (
@@ -111,4 +110,4 @@ def _prepare_scales(stream: Stream, tile: Tile, stage: jax.Array) -> None:
     for (side, i), scales in raw.items():
         keys = tile.origin + i * size + registers.iota((size,), 0, layout)
         to = stream.token_scales(side, tile).at[pl.ds(i * size, size)]
-        store_small(to, jnp.where(within(keys, tile.start, tile.stop), scales, 0.0))
+        store_small(to, jnp.where(tile.is_live(keys), scales, 0.0))

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_attn.attention.masks import Mask, is_marked
 from pallas_attn.parts.mosaic.registers import iota, load_per_column, spread
 from pallas_attn.parts.mosaic.stream import Stream, Tile
 
@@ -23,31 +24,32 @@ class RangeMask:
     """Each row sees one range of keys.
 
     Attributes:
-      visible: Each row's range. Its start is None if it is always 0.
+      visible: Each row's mask. Its start is None if it is always 0.
       unmasked: A range of keys that all rows see. Tiles within it need no mask.
       by_parts: Whether each edge is masked only in those parts of a tile that it crosses. That
         pays where most tiles cross one.
     """
 
-    visible: tuple[jax.Array | None, jax.Array]
+    visible: Mask
     unmasked: tuple[jax.Array, jax.Array]
     by_parts: bool = False
 
     def apply(self, tile: Tile, logits: jax.Array, layout: Any) -> jax.Array:
         """Returns the logits, with -inf for hidden keys."""
         if not self.by_parts:
-            hide = functools.partial(_hide, tile.origin, layout, *self.visible)
+            hide = functools.partial(_hide, tile.origin, layout, self.visible)
             return _only_if(tile.reaches_outside(*self.unmasked), hide, logits)
 
-        start, stop = self.visible
+        left = self.visible._replace(stop=None)
+        right = self.visible._replace(start=None)
         parts = []
         for first in range(0, logits.shape[1], _PART_KEYS):
             origin = tile.origin + first
             hide = functools.partial(_hide, origin, layout)
             part = logits[:, first : first + _PART_KEYS]
-            part = _only_if(origin < self.unmasked[0], functools.partial(hide, start, None), part)
+            part = _only_if(origin < self.unmasked[0], functools.partial(hide, left), part)
             is_cut = origin + part.shape[1] > self.unmasked[1]
-            parts.append(_only_if(is_cut, functools.partial(hide, None, stop), part))
+            parts.append(_only_if(is_cut, functools.partial(hide, right), part))
         return jnp.concatenate(parts, axis=1)
 
 
@@ -55,8 +57,8 @@ def _only_if(needed: jax.Array, hide: Callable[[jax.Array], jax.Array], x: jax.A
     return lax.cond(needed, lambda: hide(x), lambda: x)
 
 
-def _hide(origin: jax.Array, layout: Any, start: Any, stop: Any, logits: jax.Array) -> jax.Array:
-    """Hides the keys outside each row's range. Either edge may be None.
+def _hide(origin: jax.Array, layout: Any, mask: Mask, logits: jax.Array) -> jax.Array:
+    """Hides the keys that `mask.sees` does not. Either edge may be None.
 
     A key is `origin + constant + thread_offset`. So `key < stop` is tested as
     `constant < stop - origin - thread_offset`, whose left side needs no register.
@@ -71,11 +73,15 @@ def _hide(origin: jax.Array, layout: Any, start: Any, stop: Any, logits: jax.Arr
         thread_offset = columns & _THREAD_BITS
         return in_tile - thread_offset
 
+    start, stop, drafts = mask
     tests = []
     if stop is not None:
         tests.append(constant() < limit(stop))
     if start is not None:
         tests.append(constant() >= limit(start))
+    if drafts is not None:
+        words = tuple(spread(layout, word, logits) for word in drafts.hidden)
+        tests.append(~is_marked(words, columns + (origin - drafts.first)))
     return jnp.where(functools.reduce(operator.and_, tests), logits, -jnp.inf)
 
 
@@ -99,4 +105,4 @@ class NoMask:
         return logits
 
 
-Mask = RangeMask | SelectionMask | NoMask
+TileMask = RangeMask | SelectionMask | NoMask

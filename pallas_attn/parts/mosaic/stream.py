@@ -14,6 +14,8 @@ Whoever reads a slab last frees it. Scales, and what the source found wrong, tra
 """
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -23,9 +25,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_attn.attention.masks import Drafts, Mask
 from pallas_attn.cache.layouts import CacheSpec, Side
 from pallas_attn.cache.pools import Pools, scale_of
-from pallas_attn.core.integers import within
 from pallas_attn.parts.mosaic import registers
 from pallas_attn.parts.mosaic.ring import Ring, afresh
 
@@ -40,6 +42,7 @@ class Tile(NamedTuple):
     size: int
     start: jax.Array
     stop: jax.Array
+    drafts: Drafts | None = None  # Those of them that are `unseen` are not live.
 
     def reaches_outside(self, start: jax.Array, stop: jax.Array) -> jax.Array:
         """Says whether a key lies outside `[start, stop)`."""
@@ -47,7 +50,16 @@ class Tile(NamedTuple):
 
     def has_dead_keys(self) -> jax.Array:
         """Says whether a key is not live."""
-        return self.reaches_outside(self.start, self.stop)
+        if self.drafts is None:
+            return self.reaches_outside(self.start, self.stop)
+        all_seen = functools.reduce(operator.or_, self.drafts.unseen) == 0
+        stop = jnp.where(all_seen, self.stop, jnp.minimum(self.stop, self.drafts.first))
+        return self.reaches_outside(self.start, stop)
+
+    def is_live(self, keys: jax.Array) -> jax.Array:
+        """Says which keys are."""
+        drafts = self.drafts and self.drafts._replace(hidden=self.drafts.unseen)
+        return Mask(self.start, self.stop, drafts).sees(keys)
 
 
 class Slab(NamedTuple):
@@ -232,7 +244,7 @@ def for_each_part(
 
 
 def clear_dead_values(tile: Tile, v_smem: Any, *, is_turned: bool = False) -> None:
-    """A zero weight does not cancel a NaN, so values outside the live range become 0."""
+    """A zero weight does not cancel a NaN, so the values of dead keys become 0."""
     axis = int(is_turned)
     layout = registers.CONVERTING  # As a converter stores, so no thread reads another's stores.
     if is_turned:  # In that layout, a thread would hold the indices of 16 keys, and spill.
@@ -242,6 +254,6 @@ def clear_dead_values(tile: Tile, v_smem: Any, *, is_turned: bool = False) -> No
     def clear(corner: tuple[jax.Array, jax.Array], part: Any) -> None:
         values = plgpu.load(v_smem.at[part], layout=layout)
         keys = tile.origin + corner[axis] + registers.iota(values.shape, axis, layout)
-        v_smem[part] = jnp.where(within(keys, tile.start, tile.stop), values, 0)
+        v_smem[part] = jnp.where(tile.is_live(keys), values, 0)
 
     for_each_part(v_smem, 64, clear)  # Small parts, since whoever clears has few registers.

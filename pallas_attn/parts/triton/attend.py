@@ -8,12 +8,13 @@ import triton.language as tl
 
 from pallas_attn.attention import softmax
 from pallas_attn.attention.call import Operands
+from pallas_attn.attention.masks import Drafts
 from pallas_attn.attention.softmax import State
 from pallas_attn.core import checks, series
-from pallas_attn.parts.triton import keys
+from pallas_attn.parts.triton import keys, masks
 from pallas_attn.parts.triton.arithmetic import INF, LOG2E, nan_where, polynomial, within
 from pallas_attn.parts.triton.epilogue import NO_LOGIT, row_pointers
-from pallas_attn.parts.triton.keys import Range, Source
+from pallas_attn.parts.triton.keys import KeyAddresses, Range, Source
 
 _BOOST = tl.constexpr(softmax.FLOAT16_BOOST)
 _TANH_SERIES = tl.constexpr(series.TANH)
@@ -21,15 +22,6 @@ _TINY = tl.constexpr(checks.FLOAT32_TINY)
 _LARGE_CAP = tl.constexpr(softmax.LARGE_CAP)
 _LARGE_CAP_UNIT = tl.constexpr(softmax.LARGE_CAP_UNIT)
 _LEAST_UNIT = tl.constexpr(softmax.LEAST_UNIT)
-
-
-@triton.jit
-def visible_keys(
-    kv_len: tl.tensor, q_len: tl.tensor, token: tl.tensor, window: tl.constexpr
-) -> Range:
-    """`masks.visible_keys`."""
-    stop = tl.maximum(kv_len - (q_len - 1) + token, 0)
-    return Range(stop * 0 if window is None else tl.maximum(stop - window, 0), stop)
 
 
 @triton.jit
@@ -45,8 +37,8 @@ def attend(
 ) -> State:
     """Returns the state of the given rows of q, of which the negative ones do not exist.
 
-    `span` holds all keys that any row sees, `visible` those of each row, and `unmasked` some that
-    all rows see. The state is NaN after a `bad_page`, given or found here.
+    `span` holds all keys that any row sees, `visible` the range of each row, and `unmasked` some
+    that all rows see. Any tree is read here. The state is NaN after a `bad_page`, given or found.
     """
     block_kv: tl.constexpr = static.config.block_kv
     dtype: tl.constexpr = tl.dtype(static.dtype)
@@ -65,6 +57,8 @@ def attend(
     for step in tl.range(span.start // block_kv, stop, num_stages=static.num_stages):
         origin = step * block_kv
         tile = keys.find(call, source, origin, span, static)
+        if static.has_tree:
+            tile = _without_unseen(call.mask.drafts, source, tile)
         k = keys.load(call.cache.k, source, tile, span, static.k, static)
         logits = tl.dot(q, tl.trans(k), input_precision="ieee")
         if static.rotary is not None:
@@ -77,7 +71,10 @@ def attend(
         if static.selected > 0:
             logits = tl.where(tile.live[None, :], logits, -INF)
         elif (origin < unmasked.start) | (origin + block_kv > unmasked.stop):
-            logits = tl.where(_seen(origin, visible, block_kv), logits, -INF)
+            seen = _seen(origin, visible, block_kv)
+            if static.has_tree:
+                seen &= ~_hidden(call.mask.drafts, source, rows, tile, static)
+            logits = tl.where(seen, logits, -INF)
 
         new_max = tl.maximum(row_max, tl.max(logits, axis=1))
         p = tl.exp2((logits - new_max[:, None]) * gain[:, None])
@@ -181,6 +178,23 @@ def _seen(origin: tl.tensor, visible: Range, block_kv: tl.constexpr) -> tl.tenso
     start = visible.start[:, None] - origin
     stop = visible.stop[:, None] - origin
     return within(offsets - thread_offset, start - thread_offset, stop - thread_offset)
+
+
+@triton.jit
+def _hidden(
+    drafts: Drafts, source: Source, rows: tl.tensor, tile: KeyAddresses, static: tl.constexpr
+) -> tl.tensor:
+    """Says which keys of a tile are drafts that each row does not see."""
+    tokens = (tl.maximum(rows, 0) // static.num_q_heads).to(tl.int32)
+    bits = tile.keys - tl.load(drafts.first + source.request)
+    return masks.is_marked(drafts.hidden, tokens[:, None], bits[None, :])
+
+
+@triton.jit
+def _without_unseen(drafts: Drafts, source: Source, tile: KeyAddresses) -> KeyAddresses:
+    bits = tile.keys - tl.load(drafts.first + source.request)
+    live = tile.live & ~masks.is_marked(drafts.unseen, source.request, bits)
+    return KeyAddresses(tile.keys, tile.page, tile.first, tile.token, live)
 
 
 @triton.jit

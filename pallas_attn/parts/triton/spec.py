@@ -4,7 +4,7 @@ import dataclasses
 import math
 from typing import Any
 
-from pallas_attn.attention.call import Operands, Options, operand_dtype
+from pallas_attn.attention.call import Operands, Options, has_key_ranges, operand_dtype
 from pallas_attn.cache.layouts import CacheSpec, Side, Strides
 from pallas_attn.core import checks
 from pallas_attn.core.integers import padded
@@ -52,6 +52,8 @@ class AttentionSpec:
     num_q_heads: int
     table_shape: tuple[int, ...]
     selected: int  # The width of a selection, or 0.
+    has_key_ranges: bool
+    has_tree: bool
 
     @property
     def spec(self) -> CacheSpec:
@@ -123,4 +125,6 @@ def describe(options: Options, operands: Operands, config: TritonAttentionConfig
         num_q_heads=operands.q.shape[-2],
         table_shape=() if operands.page_table is None else operands.page_table.shape,
         selected=0 if operands.selection is None else operands.selection.indices.shape[1],
+        has_key_ranges=has_key_ranges(operands),
+        has_tree=operands.mask is not None and not has_key_ranges(operands),
     )
