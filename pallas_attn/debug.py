@@ -1,5 +1,7 @@
 """Checks on array values. They read arrays back to the host, so they are for debugging."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -31,12 +33,13 @@ def check_page_table(
     q_len: int = 1,
     cu_q_lens: ArrayLike | None = None,
     window: int | None = None,
+    key_ranges: tuple[ArrayLike, ArrayLike] | None = None,
 ) -> None:
     """Raises `ValueError` if attention would need a page that the table does not give it.
 
     It finds negative lengths, lengths past the table and page ids outside the pool. Entries
-    past a length or left of the window may hold anything. For `paged_prefill`, pass its
-    `cu_q_lens` in place of `q_len`.
+    past a length, left of the window or outside `key_ranges` may hold anything. For
+    `paged_prefill`, pass its `cu_q_lens` in place of `q_len`.
 
     >>> import jax.numpy as jnp, pallas_attn as pa
     >>> cache = pa.PagedKVCache.zeros(4, 16, 1, 64, jnp.bfloat16)
@@ -65,11 +68,31 @@ def check_page_table(
     starts = np.arange(table.shape[1]) * spec.page_size
     live = (starts + spec.page_size > first[:, None]) & (starts < lens[:, None])
     live &= q_lens[:, None] > 0
+    if key_ranges is not None:
+        live &= _pages_in(key_ranges, q_lens, lens, starts, spec.page_size)
     for row, column in np.argwhere(live & ((table < 0) | (table >= spec.num_pages))):
         raise ValueError(
             f"page_table[{row}, {column}] is {table[row, column]}, but kv_lens[{row}] = "
             f"{lens[row]} needs a page in [0, {spec.num_pages}) there."
         )
+
+
+def _pages_in(
+    key_ranges: Any, q_lens: np.ndarray, lens: np.ndarray, page_starts: np.ndarray, page_size: int
+) -> np.ndarray:
+    """Says which entries of the table hold a key of some query's range."""
+    starts, stops = (_on_host("key_ranges", x).ravel() for x in key_ranges)
+    requests = np.repeat(np.arange(len(lens)), q_lens)
+    if min(len(starts), len(stops)) < len(requests):
+        raise ValueError(
+            f"key_ranges must have a start and a stop for each of the {len(requests)} new tokens, "
+            f"got {len(starts)} and {len(stops)}. Pass the call's q_len or cu_q_lens too."
+        )
+    needed = np.zeros((len(lens), len(page_starts)), bool)
+    for request, start, stop in zip(requests, starts, stops, strict=False):
+        ends = np.minimum(page_starts + page_size, min(stop, lens[request]))
+        needed[request] |= np.maximum(page_starts, start) < ends
+    return needed
 
 
 def check_offsets(offsets: ArrayLike, num_tokens: int) -> None:

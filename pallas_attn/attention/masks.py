@@ -8,6 +8,7 @@ These functions take arrays in XLA, and scalars or register arrays in a Mosaic k
 
 import functools
 import operator
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -80,27 +81,28 @@ def _with_empty_last(mask: Mask) -> Mask:
     return Mask(jnp.where(sees_any, mask.start, NO_KEY), jnp.where(sees_any, mask.stop, NO_KEY))
 
 
-def find_run(mask: Mask, first: jax.Array) -> Run:
-    """Returns the first run from key `first` on, of the queries whose ranges `mask` lists."""
-    start, stop, _ = _with_empty_last(mask)
-    is_left = start >= first
+def find_run(least: Callable[..., tuple[jax.Array, ...]], first: jax.Array) -> Run:
+    """Returns a block's first run from key `first` on.
 
-    def least(x: jax.Array, among: jax.Array) -> jax.Array:
-        return jnp.where(among, x, NO_KEY + 1).min()
+    `least(f, n)` returns the minima, over the block's queries, of the n arrays in `f(mask)`.
+    """
 
-    def greatest(x: jax.Array, among: jax.Array) -> jax.Array:
-        return jnp.where(among, x, 0).max()
+    def of_remaining(mask: Mask) -> tuple[jax.Array, ...]:
+        start, stop, _ = _with_empty_last(mask)
+        return tuple(jnp.where(start >= first, x, NO_KEY + 1) for x in (start, stop))
 
     def extend(run: Run) -> Run:
-        joins = is_left & (start <= run.stop)
-        return run._replace(
-            stop=greatest(stop, joins),
-            unmasked_start=greatest(start, joins),
-            following=least(start, start > run.stop),
-        )
+        def of_joining(mask: Mask) -> tuple[jax.Array, ...]:
+            start, stop, _ = _with_empty_last(mask)
+            joins = within(start, first, run.stop + 1)
+            later = jnp.where(start > run.stop, start, NO_KEY + 1)
+            return jnp.where(joins, -stop, 0), jnp.where(joins, -start, 0), later
 
-    least_stop = least(stop, is_left)
-    seed = Run(least(start, is_left), least_stop, first, least_stop, following=first)
+        stop, greatest_start, following = least(of_joining, 3)
+        return run._replace(stop=-stop, unmasked_start=-greatest_start, following=following)
+
+    start, least_stop = least(of_remaining, 2)
+    seed = Run(start, least_stop, start, least_stop, following=start)
     return lax.while_loop(lambda run: run.following <= run.stop, extend, seed)
 
 

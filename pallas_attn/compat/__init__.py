@@ -12,6 +12,7 @@ from pallas_attn.compat.pallas_ops import (
     ragged_paged_attention,
     tpu_paged_attention,
 )
+from pallas_attn.compat.ragged_v3 import ragged_paged_attention_v3
 
 __all__ = [
     "flax_attention",
@@ -19,6 +20,7 @@ __all__ = [
     "from_flashinfer_page_table",
     "gpu_paged_attention",
     "ragged_paged_attention",
+    "ragged_paged_attention_v3",
     "to_flashinfer_lse",
     "to_flashinfer_page_table",
     "tpu_paged_attention",

@@ -1,28 +1,22 @@
 """`prefill` as the `attention_fn` of Flax's attention modules. It does not import Flax."""
 
+import functools
 import math
+import warnings
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from pallas_attn.core import boundary, checks
-from pallas_attn.core.backends import Backend
+from pallas_attn.core import backends, boundary, checks, partitioning
+from pallas_attn.core.backends import Backend, Target
+from pallas_attn.core.integers import cdiv
 from pallas_attn.ops.prefill.api import prefill
 
-_ROWS_AT_ONCE = 1024  # A mask that broadcasts would take quadratic memory if it were read whole.
-
-
-class _Ranges(NamedTuple):
-    """A mask as lengths. Its first rows rise causally to all the keys, which the rest all see."""
-
-    kv_starts: jax.Array  # [B]
-    kv_lens: jax.Array  # [B]
-    rising: jax.Array  # [B] rows, up to the first that sees every key.
-    level: jax.Array  # [B, Sq, H, 1]: whether a row comes after those and sees a key.
-    empty: jax.Array  # [B, Sq, H, 1]: whether a row sees no key.
-    misfit: jax.Array  # [B, Sq, H, 1]: whether it sees others than these lengths give it.
+# Of a mask or of scores. One that broadcasts would take quadratic memory if it were read whole.
+_ELEMENTS_AT_ONCE = 2**25
 
 
 def flax_attention(
@@ -47,10 +41,9 @@ def flax_attention(
 ) -> jax.Array:
     """Fits `attention_fn` of `nnx.MultiHeadAttention` and `linen.MultiHeadDotProductAttention`.
 
-    It serves causal masks, padding on either side, and the mask of `decode=True`, alone or
-    combined. It reads their lengths off the mask on the device. Any other mask raises
-    `NotImplementedError`, or under `jax.jit` gives NaN in the rows that do not fit. Biases,
-    dropout, `sow_weights` and custom einsums are refused.
+    It takes any mask, and reads each query's range of keys off it on the device. Queries with
+    gaps in their keys, or other keys for each head, take a slower path in plain XLA. A batch or
+    heads that are sharded stay so. Biases, dropout, `sow_weights` and custom einsums are refused.
 
     Args:
       query: `[..., Sq, Hq, D]`.
@@ -84,16 +77,21 @@ def flax_attention(
                 f"flax_attention does not take {name}. Leave it out, or use Flax's own function."
             )
     q, k, v = _check_inputs(query, key, value, dtype)
-    rows = q.shape[:-1]
+    *batch, q_len, heads, _ = q.shape
     kv_len = k.shape[-3]
     is_causal = checks.switch("is_causal", is_causal)
-    q, k, v = (x.reshape(math.prod(rows[:-2]), *x.shape[-3:]) for x in (q, k, v))
-    if not (q.size and kv_len) or (mask is None and (not is_causal or rows[-2] == kv_len)):
-        out = prefill(q, k, v, causal=is_causal, backend=backend)
-    else:
-        mask = _check_mask(mask, (*rows[:-2], rows[-1], rows[-2], kv_len))
-        out = _attend(q, k, v, boundary.call(_read, (rows, kv_len, is_causal), mask), backend)
-    return out.reshape(*rows, v.shape[-1])
+    if is_causal and q_len == 1 < kv_len:
+        warnings.warn(
+            f"is_causal=True aligns top-left, so this one query sees only key 0 of {kv_len}. To "
+            "decode, pass is_causal=False: with decode=True, Flax's own mask hides the later keys.",
+            stacklevel=2,
+        )
+    if mask is not None:
+        mask = _check_mask(mask, (*batch, heads, q_len, kv_len))
+    outer = "b".ljust(len(batch), ".") if batch else ""
+    labels = partitioning.label((f"{outer}.h.", q), (f"{outer}.k.", (k, v)), (f"{outer}h..", mask))
+    static = is_causal, backend, backends.current_target()
+    return boundary.call(_attend, static, q, k, v, mask, labels=labels if q.size else ())
 
 
 def _check_inputs(query: Any, key: Any, value: Any, dtype: DTypeLike | None) -> list[jax.Array]:
@@ -108,55 +106,93 @@ def _check_inputs(query: Any, key: Any, value: Any, dtype: DTypeLike | None) -> 
     return [x.astype(dtype) for x in (q, k, v)]
 
 
-def _check_mask(mask: ArrayLike | None, shape: tuple[int, ...]) -> jax.Array:
-    mask = jnp.asarray(True if mask is None else mask, bool)
+def _check_mask(mask: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
+    mask = jnp.asarray(mask, bool)
     pairs = zip(mask.shape[::-1], shape[::-1], strict=False)
     if mask.ndim > len(shape) or any(got not in (1, want) for got, want in pairs):
         raise ValueError(f"mask must broadcast to {list(shape)}, got {list(mask.shape)}.")
     return mask.reshape((1,) * (len(shape) - mask.ndim) + mask.shape)
 
 
-def _read(static: tuple[tuple[int, ...], int, bool], mask: jax.Array) -> _Ranges:
-    (*batch, q_len, _), kv_len, is_causal = static
-    rows = jnp.arange(q_len)
-    keys = jnp.arange(kv_len)
-    heads, mask_rows, _ = mask.shape[-3:]
+def _attend(
+    static: tuple[bool, Backend | None, Target], q: jax.Array, k: jax.Array, v: jax.Array, mask: Any
+) -> jax.Array:
+    is_causal, backend, target = static
+    *batch, q_len, heads, _ = q.shape
+    kv_len = k.shape[-3]
+    q, k, v = (x.reshape(math.prod(batch), *x.shape[-3:]) for x in (q, k, v))
 
-    def ends_and_count(row: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-        seen = mask[..., row % mask_rows, :]
-        seen = jnp.broadcast_to(seen, (*batch, heads, kv_len)).reshape(-1, heads, kv_len)
-        if is_causal:
-            seen &= keys <= row
-        start = jnp.where(seen, keys, kv_len).min(axis=-1)
-        stop = jnp.where(seen, keys + 1, 0).max(axis=-1)
-        return start, stop, seen.sum(axis=-1)
+    def attend(**keywords: Any) -> jax.Array:
+        with backends.tracing_for(target):
+            return prefill(q, k, v, backend=backend, **keywords)
 
-    # A row is one run of keys if it has as many as lie between its ends.
-    by_row = jax.lax.map(ends_and_count, rows, batch_size=_ROWS_AT_ONCE)
-    starts, stops, counts = (jnp.moveaxis(x, 0, -1) for x in by_row)
-    start = starts.min(axis=(1, 2), keepdims=True)
-    stop = stops.max(axis=(1, 2), keepdims=True)
-    rising = (stops == stop).any(axis=1, keepdims=True).argmax(axis=2, keepdims=True) + 1
-    implied = stop - jnp.maximum(rising - 1 - rows, 0)
-    fits = (starts == start) & (stops == implied) & (counts == stops - starts)
-    flags = (rows >= rising) & (counts > 0), counts == 0, ~fits & (counts > 0)
-    return _Ranges(
-        *(x.ravel() for x in (start, stop, rising)), *(x.swapaxes(1, 2)[..., None] for x in flags)
+    if not (q.size and kv_len) or (mask is None and (not is_causal or q_len == kv_len)):
+        out = attend(causal=is_causal)
+    elif mask is None:
+        stops = jnp.broadcast_to(jnp.arange(q_len) + 1, q.shape[:2])
+        out = attend(key_ranges=(0 * stops, stops))
+    else:
+        rows = _MaskRows(mask, tuple(batch), kv_len, is_causal)
+        starts, stops, fits = (jnp.broadcast_to(x, q.shape[:2]) for x in rows.ranges(q_len))
+        out = attend(key_ranges=(starts, jnp.where(fits, stops, 0)))
+        out = _with_other_rows(out, ~fits.all(axis=0), q, k, v, rows)
+    return out.reshape(*batch, q_len, heads, v.shape[-1])
+
+
+class _MaskRows(NamedTuple):
+    """A mask that broadcasts to `[*batch, H, Sq, Skv]`, which is read a few rows at a time."""
+
+    mask: jax.Array
+    batch: tuple[int, ...]
+    kv_len: int
+    is_causal: bool
+
+    def of(self, token: jax.Array) -> jax.Array:
+        """Returns the keys that a query sees, as `[B or 1, H or 1, Skv]`."""
+        *outer, heads, rows, _ = self.mask.shape
+        batch = self.batch if math.prod(outer) > 1 else outer
+        seen = jnp.broadcast_to(self.mask[..., token % rows, :], (*batch, heads, self.kv_len))
+        if self.is_causal:
+            seen &= jnp.arange(self.kv_len) <= token
+        return seen.reshape(-1, heads, self.kv_len)
+
+    def ranges(self, q_len: int) -> tuple[jax.Array, ...]:
+        """Returns each query's first and last keys, and whether all its heads see all between."""
+        keys = jnp.arange(self.kv_len)
+
+        def read(token: jax.Array) -> tuple[jax.Array, ...]:
+            seen = self.of(token)
+            start = jnp.where(seen, keys, self.kv_len).min(axis=(1, 2))
+            stop = jnp.where(seen, keys + 1, 0).max(axis=(1, 2))
+            return start, stop, seen.sum(axis=(1, 2)) >= (stop - start) * seen.shape[1]
+
+        at_once = max(_ELEMENTS_AT_ONCE // jax.eval_shape(self.of, 0).size, 1)
+        return tuple(x.T for x in lax.map(read, jnp.arange(q_len), batch_size=at_once))
+
+
+def _with_other_rows(
+    out: jax.Array, wanted: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, rows: _MaskRows
+) -> jax.Array:
+    """Attends in plain XLA, from the first token that is `wanted` to the last. Mostly none is."""
+    size, q_len, heads, _ = q.shape
+    at_once = min(max(_ELEMENTS_AT_ONCE // (size * heads * rows.kv_len), 1), q_len)
+    tokens = jnp.arange(q_len)
+    start = jnp.where(wanted, tokens, q_len).min()
+    stop = jnp.where(wanted, tokens + 1, start).max()
+    einsum = functools.partial(
+        jnp.einsum, precision=lax.Precision.HIGHEST, preferred_element_type=jnp.float32
     )
 
+    def attend(step: jax.Array, out: jax.Array) -> jax.Array:
+        first = jnp.minimum(start + step * at_once, q_len - at_once)
+        queries = lax.dynamic_slice_in_dim(q, first, at_once, axis=1)
+        queries = queries.reshape(size, at_once, k.shape[2], -1, q.shape[3])
+        scores = einsum("bthgd,bshd->bthgs", queries, k) * q.shape[3] ** -0.5
+        seen = jax.vmap(rows.of, out_axes=1)(first + jnp.arange(at_once))
+        seen = jnp.broadcast_to(seen, (size, at_once, heads, rows.kv_len)).reshape(scores.shape)
+        weights = jax.nn.softmax(scores, where=seen)
+        values = jnp.where(seen.any(axis=(1, 3)).swapaxes(1, 2)[..., None], v, 0)
+        found = einsum("bthgs,bshd->bthgd", weights, values).reshape(size, at_once, heads, -1)
+        return lax.dynamic_update_slice_in_dim(out, found.astype(out.dtype), first, axis=1)
 
-def _attend(
-    q: jax.Array, k: jax.Array, v: jax.Array, ranges: _Ranges, backend: Backend | None
-) -> jax.Array:
-    if not isinstance(ranges.misfit, jax.core.Tracer) and ranges.misfit.any():
-        raise NotImplementedError(
-            "mask must be causal, padding at the ends, or both, but query "
-            f"{jnp.argwhere(ranges.misfit)[0, 1]} sees other keys. For a window or packed "
-            "sequences, call pallas_attn.prefill."
-        )
-    keys: Any = {"kv_starts": ranges.kv_starts, "kv_lens": ranges.kv_lens, "backend": backend}
-    out = prefill(q, k, v, q_lens=ranges.rising, **keys)
-    if q.shape[1] > 1:  # This call has no work for a row of the batch whose mask only rises.
-        q_lens = jnp.where(ranges.level.any(axis=(1, 2, 3)), q.shape[1], 0)
-        out = jnp.where(ranges.level, prefill(q, k, v, q_lens=q_lens, causal=False, **keys), out)
-    return jnp.where(ranges.misfit, jnp.nan, jnp.where(ranges.empty, 0, out))
+    return lax.fori_loop(0, cdiv(jnp.maximum(stop - start, 0), at_once), attend, out)

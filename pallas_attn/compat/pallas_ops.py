@@ -8,13 +8,13 @@ from jax.typing import ArrayLike
 
 from pallas_attn.cache.paged import PagedKVCache
 from pallas_attn.cache.pools import Pools
+from pallas_attn.compat import ragged
 from pallas_attn.core import boundary, checks
 from pallas_attn.core.backends import Backend
 from pallas_attn.core.integers import within
 from pallas_attn.ops.decode.api import paged_decode
 from pallas_attn.ops.prefill.api import paged_prefill
 
-_LEAST_MASK = -1e4  # Above this, a caller may mean masked keys to keep some weight.
 _TPU_INT8_RANGE = 127.5  # A `QuantizedTensor`'s scale is the real value of a weight this large.
 
 
@@ -66,8 +66,8 @@ def ragged_paged_attention(
     >>> pa.compat.ragged_paged_attention(jnp.zeros((3, 1, 64)), kv, *batch)[:, 0, 0].tolist()
     [1.0, 1.5, 0.0]
     """
-    _check_mask_value(mask_value)
-    pool = _check_pool("kv_pages", kv_pages, ("pages", "page_size", "2*Hkv", "D"))
+    ragged.check_mask_value(mask_value)
+    pool = ragged.check_pool("kv_pages", kv_pages, ("pages", "page_size", "2*Hkv", "D"))
     if pool.shape[2] % 2:
         raise ValueError(f"kv_pages must have 2*Hkv heads, K and V in turn, got {pool.shape[2]}.")
     table = checks.integers("page_indices", page_indices, ("B", "max_pages"))
@@ -75,22 +75,18 @@ def ragged_paged_attention(
     offsets = checks.integers("cu_q_lens", cu_q_lens, (len(table) + 1,))
     live = checks.integers("num_seqs", num_seqs, (1,), ())
 
-    scale = checks.number("sm_scale", sm_scale, optional=False)
-    scale *= 1.0 if k_scale is None else checks.number("k_scale", k_scale)
-    scale = checks.factor("sm_scale" if k_scale is None else "sm_scale times k_scale", scale)
-    gain = None if v_scale is None else jnp.float32(checks.factor("v_scale", v_scale))
-    in_cache = pool.dtype in checks.QUANTIZED  # Other caches take no scales.
+    scales = ragged.Scales.check(sm_scale, k_scale, v_scale)
     out = paged_prefill(
         q,
-        PagedKVCache(pool, None, v_scale=gain if in_cache else None, layout="interleaved"),
+        scales.cache(pool),
         table,
-        *boundary.call(_without_spare_requests, None, lens, offsets, live),
+        *ragged.live_requests(lens, offsets, live),
         window=checks.optional_count("sliding_window", sliding_window),
-        scale=scale,
+        scale=scales.logits,
         soft_cap=soft_cap,
         backend=backend,
     )
-    return out if in_cache or gain is None else (out.astype(jnp.float32) * gain).astype(out.dtype)
+    return scales.output(out, pool)
 
 
 def gpu_paged_attention(
@@ -216,14 +212,6 @@ def _decode(
     return paged_decode(groups, cache, *requests, **keywords).reshape(q.shape)
 
 
-def _without_spare_requests(
-    _: None, lens: jax.Array, offsets: jax.Array, live: jax.Array
-) -> tuple[jax.Array, jax.Array]:
-    index = jnp.arange(len(offsets))
-    offsets = jnp.where(within(live, 0, len(offsets)), offsets[jnp.minimum(index, live)], -1)
-    return jnp.where(index[:-1] < live, lens, 0), offsets
-
-
 def _by_head(
     static: tuple[int, int], table: jax.Array, lens: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
@@ -233,30 +221,16 @@ def _by_head(
     return pages.reshape(len(table) * heads, table.shape[1]), jnp.repeat(lens, heads)
 
 
-def _check_mask_value(value: Any) -> None:
-    if value is not None and not float(value) <= _LEAST_MASK:
-        raise NotImplementedError(
-            f"mask_value must be None or a number of at most {_LEAST_MASK:g}, got {value!r}. "
-            "Masked keys always get a weight of 0 here, so leave it out."
-        )
-
-
 def _check_keywords(mask_value: Any, cap: float | None, backend: Backend | None) -> Any:
     """Returns the keywords of `paged_decode` that JAX's stand for."""
-    _check_mask_value(mask_value)
+    ragged.check_mask_value(mask_value)
     cap = None if cap is None else checks.number("attn_logits_soft_cap", cap, positive=True)
     return {"scale": 1.0, "soft_cap": cap, "backend": backend}
 
 
-def _check_pool(name: str, pool: Any, form: checks.Axes) -> jax.Array:
-    array = checks.floats(name, pool, checks.KV_DTYPES)
-    checks.shape(name, array, form)
-    return array
-
-
 def _check_decode(q: Any, k_pages: Any, v_pages: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
-    k = _check_pool("k_pages", k_pages, ("Hkv", "pages", "page_size", "D"))
-    v = _check_pool("v_pages", v_pages, k.shape)
+    k = ragged.check_pool("k_pages", k_pages, ("Hkv", "pages", "page_size", "D"))
+    v = ragged.check_pool("v_pages", v_pages, k.shape)
     q = checks.floats("q", q)
     checks.dtype("v_pages, like k_pages,", v.dtype, (k.dtype,))
     checks.shape("q", q, ("B", "Hq", k.shape[-1]), why="the last axis is that of k_pages")

@@ -18,6 +18,9 @@ from jax import lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from pallas_attn.core import partitioning
+from pallas_attn.core.partitioning import Labels
+
 Result = TypeVar("Result")
 Program = tuple[Callable[..., Any], Hashable]  # A function, and its first argument.
 
@@ -36,10 +39,12 @@ def _default_numerics() -> Iterator[None]:
 
 
 # The jit traces and lowers an operation once, however many layers call it.
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _call(program: Program, portable: Program | None, train_with: str, *operands: Any) -> Any:
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def _call(
+    program: Program, portable: Program | None, train_with: str, labels: Labels, *operands: Any
+) -> Any:
     leaves, tree = jax.tree.flatten(operands)
-    _warn_of_gathering(leaves)
+    _warn_of_gathering(leaves, labels)
 
     def trace(function: Callable[..., Any], options: Hashable) -> tuple[Any, Any]:
         @jax.jit
@@ -50,9 +55,21 @@ def _call(program: Program, portable: Program | None, train_with: str, *operands
             plain = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves]
             return jax.make_jaxpr(pallas_attn, return_shape=True)(*plain)
 
+    def on_one_shard(*leaves: jax.Array) -> list[jax.Array]:
+        return jax.tree.leaves(call(*program, *jax.tree.unflatten(tree, leaves)))
+
     jaxpr, result = trace(*program)
-    otherwise = trace(*portable)[0] if portable else None
-    outputs = _primitive.bind(*leaves, jaxpr=jaxpr, portable=otherwise, train_with=train_with)
+    bind = functools.partial(
+        _primitive.bind,
+        jaxpr=jaxpr,
+        portable=trace(*portable)[0] if portable else None,
+        sharded=(on_one_shard, labels) if labels else None,
+        train_with=train_with,
+    )
+    if labels:
+        outputs = partitioning.with_explicit_axes(bind, labels, leaves[0], jaxpr.out_avals)(*leaves)
+    else:
+        outputs = bind(*leaves)
     if varying := frozenset().union(*(jax.typeof(x).mat.varying for x in leaves)):
         outputs = [lax.pcast(x, tuple(sorted(varying)), to="varying") for x in outputs]
     return jax.tree.unflatten(jax.tree.structure(result), outputs)
@@ -64,19 +81,22 @@ def call(
     *operands: Any,
     train_with: str = "jax.nn.dot_product_attention",
     portable: Program | None = None,
+    labels: Labels = (),
 ) -> Result:
     """Returns `function(options, *operands)`. `options` is static; `operands` are pytrees.
 
     `train_with` is what the error of `jax.grad` offers in the function's place. A `portable`
     program replaces a kernel if the call is for the host, for export, or for XLA to partition.
+    With `labels`, as in `partitioning`, the function also takes any shard of the operands.
     """
-    return _call((function, options), portable, train_with, *operands)
+    return _call((function, options), portable, train_with, labels, *operands)
 
 
-def _warn_of_gathering(operands: Sequence[jax.Array]) -> None:
+def _warn_of_gathering(operands: Sequence[jax.Array], labels: Labels) -> None:
     """Sees only a mesh's explicit axes. Tables and lengths are too small to matter."""
-    for found in map(jax.typeof, operands):
-        axes = jax.tree.leaves(tuple(found.sharding.spec))
+    for i, found in enumerate(map(jax.typeof, operands)):
+        spec = found.sharding.spec
+        axes = jax.tree.leaves([x for n, x in enumerate(spec) if not labels or labels[i][n] == "."])
         if found.ndim > 2 and any(found.sharding.mesh.shape[axis] > 1 for axis in axes):
             warnings.warn(
                 f"pallas_attn cannot partition a call, so XLA will gather its {found.str_short()} "
@@ -100,7 +120,9 @@ def _suits_a_kernel(module: Any) -> bool:
     return all(size == 1 or name in axes.manual_axes for name, size in axes.mesh.shape.items())
 
 
-def _lower(context: Any, *operands: Any, jaxpr: Any, portable: Any, **_: Any) -> Any:
+def _lower(context: Any, *operands: Any, jaxpr: Any, portable: Any, sharded: Any, **_: Any) -> Any:
+    if sharded is not None and partitioning.applies(context):
+        return partitioning.lower(context, operands, *sharded)
     if portable is not None and not _suits_a_kernel(context.module_context):
         jaxpr = portable
     plain = context.replace(avals_in=jaxpr.in_avals)

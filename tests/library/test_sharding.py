@@ -77,6 +77,56 @@ def test_sharded_kernels_lower_in_place_under_x64(shard):
     assert set(re.findall(COLLECTIVE, text)) == ({"all_reduce"} if context else set())
 
 
+def _dense(q, k, v):
+    """It has every array that goes with the batch or with the heads."""
+    stops = jax.lax.broadcasted_iota(np.int32, q.shape[:2], 1) + 3
+    extras = {"kv_lens": np.int32([9, 5, 0, 7]), "sinks": SINKS, "scale": np.array(0.3)}
+    return pa.prefill(q, k, v, key_ranges=(stops - 5, stops), **extras, return_lse=True)
+
+
+def _flax(q, k, v):
+    mask = np.random.default_rng(0).random((4, 8, 9, 9)) < 0.7
+    return (pa.compat.flax_attention(q, k, v, mask=mask),)
+
+
+@pytest.mark.parametrize(
+    ("attend", "kind", "shape", "spec", "kv_heads"),
+    [
+        (_dense, "Auto", (2, 2), jax.P("x", None, "y"), 4),
+        (_dense, "Explicit", (2, 2), jax.P("y", None, "x"), 8),
+        (_dense, "Auto", (4, 1), jax.P(None, None, "x"), 2),
+        (_flax, "Auto", (2, 2), jax.P("x", None, "y"), 1),
+        (_flax, "Explicit", (2, 2), jax.P(("x", "y")), 2),
+    ],
+)
+def test_a_dense_batch_and_its_heads_stay_sharded(attend, kind, shape, spec, kv_heads):
+    """Where there are fewer KV heads than shards, every device starts with them all."""
+    mesh = jax.make_mesh(shape, ("x", "y"), (jax.sharding.AxisType[kind],) * 2, devices=CPUS)
+    rng = np.random.default_rng(0)
+    arrays = [rng.standard_normal((4, 9, heads, 8), FP32) for heads in (8, kv_heads, kv_heads)]
+    kv_spec = spec if kv_heads > 2 else jax.P(spec[0])
+    args = jax.device_put(arrays, [jax.NamedSharding(mesh, x) for x in (spec, kv_spec, kv_spec)])
+    with jax.default_device(CPUS[0]):
+        compiled = jax.jit(attend).lower(*args).compile()
+        wanted = jax.jit(attend)(*arrays)
+    assert not re.findall(rf" {COLLECTIVE}(?:-start)?\(", compiled.as_text())
+    for got, want in zip(compiled(*args), wanted, strict=True):
+        assert got.sharding.is_equivalent_to(jax.NamedSharding(mesh, spec), got.ndim)
+        np.testing.assert_allclose(got, want, atol=2e-6)
+
+
+def test_dense_prefill_is_sharded_by_jit_s_arguments_and_exports_for_an_abstract_mesh():
+    mesh = sharded.mesh_of(CPUS, x=4)
+    q = jax.ShapeDtypeStruct((4, 9, 2, 8), FP32)
+
+    def jitted(mesh):
+        by_batch = jax.NamedSharding(mesh, jax.P("x"))
+        return jax.jit(lambda q: pa.prefill(q, q, q, backend="xla"), in_shardings=by_batch)
+
+    assert "all-gather" not in jitted(mesh).lower(q).compile().as_text()
+    assert jax.export.export(jitted(mesh.abstract_mesh), platforms=["cpu"])(q).nr_devices == 4
+
+
 def test_two_processes():
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"

@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 
 from pallas_attn.attention import masks
 from pallas_attn.attention.call import Operands, Options, Results, has_key_ranges
-from pallas_attn.attention.masks import Mask, Run
+from pallas_attn.attention.masks import NO_KEY, Mask, Run
 from pallas_attn.attention.softmax import State
 from pallas_attn.core.integers import cdiv
 from pallas_attn.ops.decode import splitting
@@ -196,7 +196,7 @@ class DecodeCta:
             return SelectionMask(self._stream)
         if isinstance(split, _SplitRun):
             unmasked = split.run.unmasked_start, split.run.unmasked_stop
-            return RangeMask(self._given_mask(split, tokens, layout), unmasked)
+            return RangeMask(lambda: self._given_mask(split, tokens, layout), unmasked)
         q_len = self.schedule.batch.q_len
 
         def visible(token: jax.Array | int) -> Mask:
@@ -204,11 +204,16 @@ class DecodeCta:
             return Mask(*keys).clip(split.start, split.stop)
 
         if self.refs.mask is None:
-            return RangeMask(visible(tokens), unmasked=(visible(q_len - 1).start, visible(0).stop))
-        tree = self._given_mask(split, tokens, layout)
-        drafts = tree.drafts._replace(first=tree.drafts.first[split.request])
-        unmasked = visible(q_len - 1).start, jnp.minimum(drafts.first, split.stop)
-        return RangeMask(tree._replace(drafts=drafts), unmasked)
+            causal = visible(tokens)
+            return RangeMask(lambda: causal, unmasked=(visible(q_len - 1).start, visible(0).stop))
+        first_draft = split.kv_len - q_len
+
+        def tree() -> Mask:
+            mask = self._given_mask(split, tokens, layout)
+            return mask._replace(drafts=mask.drafts._replace(first=first_draft))
+
+        unmasked = visible(q_len - 1).start, jnp.minimum(first_draft, split.stop)
+        return RangeMask(tree, unmasked)
 
     def _given_mask(self, split: Any, tokens: jax.Array, layout: Any) -> Mask:
         """Returns what some of a request's tokens see of a split, by the call's own mask."""
@@ -272,15 +277,19 @@ class DecodeCta:
         kv_len = origin + split.kv_len
         stop = jnp.minimum(origin + split.stop, self._capacity)
         whole = split._replace(kv_len=kv_len, start=origin + split.start, stop=stop)
+        ranges = functools.partial(self._given_mask, whole)
+        first_row = lax.axis_index("rows") * self.config.block_q
+        tokens = [lax.div(first_row + i, self._group) for i in (0, self.config.block_q - 1)]
 
-        def visit(run: Run, step: jax.Array) -> jax.Array:
-            return count(
-                _SplitRun(*whole._replace(start=run.start, stop=run.stop), whole, run), step
+        def visit(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            first_key, step = state
+            run = runs.find(ranges, *tokens, first_key, interpret=self.options.target.interpret)
+            in_run = _SplitRun(
+                split.request, kv_len, run.start, run.stop, split.partial, whole, run
             )
+            return run.following, count(in_run, step)
 
-        block_q = self.config.block_q
-        rows = lax.axis_index("rows") * block_q, block_q, self._group
-        return runs.for_each_run(functools.partial(self._given_mask, whole), *rows, visit, step)
+        return lax.while_loop(lambda state: state[0] <= NO_KEY, visit, (jnp.int32(0), step))[1]
 
     def _for_each_split(self, run: Visit) -> jax.Array:
         """Calls `run` with each split and its first step. Returns the number of steps."""

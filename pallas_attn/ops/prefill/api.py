@@ -1,10 +1,8 @@
 """`prefill` and `paged_prefill`: check a call and hand it to a back end."""
 
-import math
-from typing import Any, Literal, Unpack, overload
+from typing import Literal, Unpack, overload
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from pallas_attn.attention import call
@@ -12,11 +10,9 @@ from pallas_attn.cache.pools import Cache, describe
 from pallas_attn.cache.slots import check_packed
 from pallas_attn.core import backends, checks
 from pallas_attn.core.backends import Backend
-from pallas_attn.core.integers import MAX_TOKENS
-from pallas_attn.ops.prefill import arguments, mosaic_config, triton_config, xla
-from pallas_attn.ops.prefill.requests import Lengths, PrefillBatch
-
-_RULES: backends.Rules = {"mosaic": mosaic_config, "triton": triton_config}
+from pallas_attn.ops.prefill import arguments, dispatch
+from pallas_attn.ops.prefill.dispatch import RULES, Choices
+from pallas_attn.ops.prefill.requests import Lengths
 
 
 class _PrefillKeywords(call.Keywords, total=False):
@@ -79,7 +75,8 @@ def prefill(
     A request's queries are its last tokens, so causal masks align bottom-right. Padding queries
     give 0, and they and the keys that no query may see can hold anything. A request with a length
     past its array gives NaN. Offsets that do not start at 0, fall, or pass the end make the whole
-    result NaN; `check_offsets` finds the cause.
+    result NaN; `check_offsets` finds the cause. A dense batch, or its heads, may be sharded over
+    devices, and stay so.
 
     Args:
       q: Dense `[B, Sq, Hq, D]`, or packed `[N, Hq, D]`. Query head h reads KV head
@@ -119,8 +116,8 @@ def prefill(
     checks.shape("q", q, ("B", "Sq", "Hq", "D"), ("N", "Hq", "D"), why="dense or packed")
     k, v = arguments.keys_and_values(q, k, v)
     given = Lengths(cu_q_lens, cu_kv_lens, q_lens, kv_lens, kv_starts)
-    size, lengths = (arguments.dense if q.ndim == 4 else arguments.packed)(q, k, given)
-    cache = arguments.as_one_page(k, v)
+    lengths = (arguments.dense if q.ndim == 4 else arguments.packed)(q, k, given)
+    cache = arguments.one_page_like(k, v)
     options, operands = call.check_call(
         describe(cache),
         q,
@@ -134,12 +131,11 @@ def prefill(
         layer=None,
     )
     operands = operands._replace(mask=call.check_key_ranges(key_ranges, q, window))
-    causal = checks.switch("causal", causal) or key_ranges is not None
-    batch = PrefillBatch(size, q.shape[-3], k.shape[-3], causal, options.window)
-    reasons = backends.ask(_RULES, options, operands)
+    causal = checks.switch("causal", causal)
+    reasons = backends.ask(RULES, options, operands)
     chosen = backends.choose("prefill", backend, options.target, reasons)
     call.warn_of_float32(chosen, options, q)
-    return _run(chosen, backend, options, batch, operands, lengths)
+    return dispatch.contiguous(Choices(chosen, backend, options, causal), operands, k, v, lengths)
 
 
 @overload
@@ -229,34 +225,10 @@ def paged_prefill(
         return_lse=return_lse,
         layer=layer,
     )
-    capacity = min(table.shape[1] * spec.page_size, MAX_TOKENS)
     operands = operands._replace(mask=call.check_key_ranges(key_ranges, q, window))
-    causal = checks.switch("causal", causal) or key_ranges is not None
-    batch = PrefillBatch(len(lens), len(q), capacity, causal, options.window)
-    reasons = backends.ask(_RULES, options, operands)
+    causal = checks.switch("causal", causal)
+    reasons = backends.ask(RULES, options, operands)
     chosen = backends.choose("paged_prefill", backend, options.target, reasons)
     call.warn_of_float32(chosen, options, q)
-    return _run(chosen, backend, options, batch, operands, Lengths(offsets, kv_lens=lens))
-
-
-def _run(
-    chosen: Backend,
-    asked: Backend | None,
-    options: call.Options,
-    batch: PrefillBatch,
-    operands: call.Operands,
-    lengths: Lengths,
-) -> Any:
-    q = operands.q
-    rows = q.shape[:-1]
-    operands = operands._replace(q=call.shaped(q, math.prod(rows[:-1]), *q.shape[-2:]))
-    if not q.size or not batch.size:
-        out = jnp.zeros((*rows, options.spec.value_dim), q.dtype)
-        lse = jnp.full(rows, -jnp.inf, jnp.float32)
-    elif chosen == "xla":
-        out, lse = call.run(xla.prefill, (options, batch), q, operands, lengths)
-    else:
-        config = backends.configure(asked, _RULES[chosen].choose(options, operands, batch))
-        kernel = backends.load(chosen, beside=__name__).prefill
-        out, lse = call.run(kernel, (options, config, batch), q, operands, lengths)
-    return (out, lse) if options.return_lse else out
+    lengths = Lengths(offsets, kv_lens=lens)
+    return dispatch.paged(Choices(chosen, backend, options, causal), operands, lengths)

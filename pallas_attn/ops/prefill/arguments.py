@@ -1,6 +1,7 @@
 """Checks on the arguments that only prefill has."""
 
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -33,21 +34,28 @@ def keys_and_values(q: jax.Array, k: ArrayLike, v: ArrayLike) -> tuple[jax.Array
 
 def as_one_page(k: jax.Array, v: jax.Array) -> PagedKVCache:
     """Returns contiguous keys as the cache that the back ends read. A page cannot be empty."""
-    shapes = [(1, max(math.prod(x.shape[:-2]), 1), *x.shape[-2:]) for x in (k, v)]
+    like: Any = one_page_like(k, v)
     if not k.size:
-        return PagedKVCache(jnp.zeros(shapes[0], k.dtype), jnp.zeros(shapes[1], v.dtype))
-    return PagedKVCache(k.reshape(shapes[0]), v.reshape(shapes[1]))
+        return jax.tree.map(jnp.zeros_like, like)
+    return PagedKVCache(k.reshape(like.k.shape), v.reshape(like.v.shape))
 
 
-def dense(q: jax.Array, _: jax.Array, given: Lengths) -> tuple[int, Lengths]:
-    """Returns the size and lengths of a dense batch."""
+def one_page_like(k: jax.Array, v: jax.Array) -> PagedKVCache:
+    """Returns that cache's shapes and dtypes."""
+    tokens = max(math.prod(k.shape[:-2]), 1)
+    pools: Any = (jax.ShapeDtypeStruct((1, tokens, *x.shape[-2:]), x.dtype) for x in (k, v))
+    return PagedKVCache(*pools)
+
+
+def dense(q: jax.Array, _: jax.Array, given: Lengths) -> Lengths:
+    """Returns the lengths of a dense batch."""
     fix = "Pass q_lens and kv_lens, or pack q, k and v as [N, H, D]"
     _refuse(given, ("cu_q_lens", "cu_kv_lens"), f"packed batches, but q is dense. {fix}")
-    return len(q), _integers(given, len(q), why="one for each row of q")
+    return _integers(given, len(q), why="one for each row of q")
 
 
-def packed(q: jax.Array, k: jax.Array, given: Lengths) -> tuple[int, Lengths]:
-    """Returns the size and lengths of a packed batch."""
+def packed(q: jax.Array, k: jax.Array, given: Lengths) -> Lengths:
+    """Returns the lengths of a packed batch."""
     fix = "Pass cu_q_lens and cu_kv_lens, or give q, k and v a batch axis"
     _refuse(given, ("q_lens", "kv_lens", "kv_starts"), f"dense batches, but q is packed. {fix}")
     if given.cu_q_lens is None:
@@ -58,7 +66,7 @@ def packed(q: jax.Array, k: jax.Array, given: Lengths) -> tuple[int, Lengths]:
     checks.shape("cu_q_lens", offsets, ("B + 1",))
     if not len(offsets):
         raise ValueError("cu_q_lens must have at least one entry. It starts with 0.")
-    return len(offsets) - 1, _integers(given, len(offsets), why="to match cu_q_lens")
+    return _integers(given, len(offsets), why="to match cu_q_lens")
 
 
 def _refuse(given: Lengths, names: tuple[str, ...], reason: str) -> None:

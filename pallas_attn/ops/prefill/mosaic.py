@@ -34,7 +34,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn.attention.call import Operands, Options, Results, operand_dtype
-from pallas_attn.attention.masks import Mask, Run, max_live_keys
+from pallas_attn.attention.masks import NO_KEY, Mask, Run, max_live_keys
 from pallas_attn.attention.softmax import State
 from pallas_attn.core.integers import ceil_div
 from pallas_attn.ops.prefill.mosaic_config import MosaicPrefillConfig, most_items
@@ -243,39 +243,42 @@ class _PrefillCta:
                 split_smem[i] = jnp.int32(field)
             plgpu.barrier_arrive(filled)
 
-        def load(split: PrefillSplit, counts: Any) -> Any:
-            number, step = counts
+        def load(split: PrefillSplit, number: jax.Array, step: jax.Array) -> None:
             announce(number, split)
             if self.config.looks_ahead:
                 prefetch_queries(schedule, split, self.refs.q, interpret=self._interpret)
             source = self._source(split)
             tiles = self._tiles(split, step)
             pl.loop(0, split.num_tiles)(lambda i: source.load(split.request.source, tiles(i)))
-            return number + 1, step + split.num_tiles
 
-        def serve(state: Any) -> Any:
-            ticket, counts = state
-            counts = self._for_each_run(schedule.split(table_gmem, totals, ticket), load, counts)
-            return self._next_ticket(ticket), counts
+        def load_split(state: Any) -> Any:
+            ticket, number, step = state
+            split = schedule.split(table_gmem, totals, ticket)
+            load(split, number, step)
+            return self._next_ticket(ticket), number + 1, step + split.num_tiles
 
-        first = lax.axis_index("worker"), (jnp.int32(0), jnp.int32(0))
-        _, (number, steps) = lax.while_loop(lambda s: s[0] < totals.num_tickets, serve, first)
+        def load_run(state: Any) -> Any:
+            """Each run of an item is announced as a split of its own."""
+            ticket, number, step, first_key = state
+            split = schedule.split(table_gmem, schedule.totals(table_gmem), ticket)
+            ranges = functools.partial(self._key_ranges, split.request)
+            tokens = schedule.tokens(split.request, split.first_row, schedule.block_q)
+            run = runs.find(ranges, *tokens, first_key, interpret=self._interpret)
+            split = schedule.in_run(split, run)
+            load(split, number, step)
+            ticket, first_key = lax.cond(
+                run.following > NO_KEY,
+                lambda: (self._next_ticket(ticket), jnp.int32(0)),
+                lambda: (ticket, run.following),
+            )
+            return ticket, number + 1, step + split.num_tiles, first_key
+
+        first: Any = (lax.axis_index("worker"), jnp.int32(0), jnp.int32(0))
+        loop = (load_split, first) if self.refs.mask is None else (load_run, (*first, jnp.int32(0)))
+        _, number, steps, *_ = lax.while_loop(lambda s: s[0] < totals.num_tickets, *loop)
         announce(number, _end(self.refs))
         splits.close(number + 1)
         self.source.close(steps)
-
-    def _for_each_run(self, split: PrefillSplit, load: Any, counts: Any) -> Any:
-        """With `key_ranges`, each run of an item is announced as a split of its own."""
-        if self.refs.mask is None:
-            return load(split, counts)
-        schedule = self.schedule
-
-        def load_run(run: Run, counts: Any) -> Any:
-            return load(schedule.in_run(split, run), counts)
-
-        ranges = functools.partial(self._key_ranges, split.request)
-        rows = split.first_row, schedule.block_q, schedule.group
-        return runs.for_each_run(ranges, *rows, load_run, counts)
 
     def _key_ranges(self, request: Requests, tokens: jax.Array, layout: Any) -> Mask:
         tokens = jnp.maximum(jnp.minimum(tokens, request.q_len - 1) + request.q_start, 0)
@@ -320,10 +323,10 @@ class _PrefillCta:
                 if not looks_ahead:
                     return last_work()
                 self.splits.take(number + 1)
-                self._open(self._split(number + 1), meanwhile=last_work)
+                self._open(self._split(number + 1), number + 1, meanwhile=last_work)
 
             def attend() -> None:
-                state = self._attend(split, step)
+                state = self._attend(split, number, step)
                 end_with(lambda: self._store(self._split(number), state))
 
             def skip() -> None:
@@ -348,7 +351,7 @@ class _PrefillCta:
         self.mail.open()
         self._for_each_split(visit)
 
-    def _open(self, split: PrefillSplit, **staging: Any) -> Consumer:
+    def _open(self, split: PrefillSplit, number: jax.Array, **staging: Any) -> Consumer:
         """Returns the consumer of a split. `staging` says how its queries are to be loaded."""
         tokens, rows = locate(self.schedule, split, self._index)
         kind: type[Consumer] = Consumer
@@ -356,15 +359,15 @@ class _PrefillCta:
         if self.config.wide:
             kind = wide.Leader
             fields |= {"mail": self.mail}
-        mask = self._mask(split, tokens)
+        mask = self._mask(split, tokens) if split.run is None else self._run_mask(split.run, number)
         return kind.open(self.options, self.refs, rows, mask=mask, fused=True, **fields, **staging)
 
-    def _attend(self, split: PrefillSplit, step: jax.Array) -> State:
+    def _attend(self, split: PrefillSplit, number: jax.Array, step: jax.Array) -> State:
         count = split.num_tiles
         take_tiles: Any = loops.overlapped if self.config.overlap else loops.in_turn
         if self.config.wide:
             take_tiles = wide.lead
-        consumer = self._open(split, is_staged=self.config.looks_ahead)
+        consumer = self._open(split, number, is_staged=self.config.looks_ahead)
 
         def some_keys() -> State:
             so_far = take_tiles(consumer, self._tiles(split, step), count)
@@ -377,14 +380,20 @@ class _PrefillCta:
 
     def _mask(self, split: PrefillSplit, tokens: jax.Array) -> RangeMask:
         request = split.request
-        by_parts = bool(self.config.alignment)
-        if split.run is not None:
-            unmasked = split.run.unmasked_start, split.run.unmasked_stop
-            return RangeMask(self._key_ranges(request, tokens, PER_ROW), unmasked, by_parts)
         batch = self.schedule.batch
         first, last = self.schedule.tokens(request, split.first_row + self.block * WGMMA_M, WGMMA_M)
         unmasked = batch.visible(request, last)[0], batch.visible(request, first)[1]
-        return RangeMask(self._visible(request, tokens), unmasked, by_parts)
+        visible = self._visible(request, tokens)
+        return RangeMask(lambda: visible, unmasked, by_parts=bool(self.config.alignment))
+
+    def _run_mask(self, run: Run, number: jax.Array) -> RangeMask:
+        def visible() -> Mask:
+            split = self._split(number)
+            tokens, _ = locate(self.schedule, split, self._index)
+            return self._key_ranges(split.request, tokens, PER_ROW)
+
+        unmasked = run.unmasked_start, run.unmasked_stop
+        return RangeMask(visible, unmasked, by_parts=bool(self.config.alignment))
 
     def _visible(self, request: Requests, tokens: jax.Array) -> Mask:
         """Returns the keys that each row sees, as `RangeMask` takes them."""
@@ -450,7 +459,7 @@ class _PrefillCta:
         zero = jnp.int32(0)
         splits.take(zero)
         if looks_ahead:
-            self._open(self._split(zero))
+            self._open(self._split(zero), zero)
         number, steps = lax.while_loop(
             lambda s: self._split(s[0]).num_tiles >= 0, visit, (zero, zero)
         )

@@ -12,9 +12,9 @@ import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith, nvvm, vector
+from jaxlib.mlir.dialects import arith, llvm, nvvm, vector
 
-from pallas_attn.parts.mosaic.registers import PER_ROW, WGMMA
+from pallas_attn.parts.mosaic.registers import ACROSS_LANES, PER_ROW, WGMMA
 from pallas_attn.parts.mosaic.rows import by_row, own_rows
 
 _CHAINS = 4  # Runs of maxima that do not wait for each other.
@@ -71,6 +71,26 @@ def any_in_warp(flags: jax.Array, *, interpret: bool) -> jax.Array:
         return mgpu.FragmentedArray.splat(found, (), is_signed=False)
 
     return vote(flags)
+
+
+def least_in_warp(x: jax.Array, *, interpret: bool) -> jax.Array:
+    """Returns the minimum of an int32 for each lane.
+
+    Unlike a result of shuffles, ptxas knows it to be the same in all lanes. So whatever follows
+    from it can stay in the warp's uniform registers.
+    """
+    if interpret:
+        return x.min()
+    scalar = plgpu.ShapeDtypeStruct((), x.dtype, plgpu.Layout.WG_SPLAT(()))
+
+    @plgpu.inline_mgpu(arg_types=(ACROSS_LANES,), return_type=scalar)
+    def reduce(_: Any, x: Any) -> Any:
+        (own,) = own_rows(x)
+        instruction = "redux.sync.min.s32 $0, $1, 0xffffffff;"
+        found = llvm.inline_asm(own.type, [own], instruction, "=r,r", has_side_effects=True)
+        return mgpu.FragmentedArray.splat(found, (), is_signed=True)
+
+    return reduce(x)
 
 
 def _per_row(like: jax.Array) -> Any:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_attn.attention.masks import Mask, is_marked
+from pallas_attn.attention.masks import WORD_BITS, Mask
 from pallas_attn.parts.mosaic.registers import iota, load_per_column, spread
 from pallas_attn.parts.mosaic.stream import Stream, Tile
 
@@ -24,32 +24,35 @@ class RangeMask:
     """Each row sees one range of keys.
 
     Attributes:
-      visible: Each row's mask. Its start is None if it is always 0.
+      visible: Returns each row's mask, whose start is None if it is always 0. Only the tiles
+        that need it call this, so a mask that is read from memory takes no registers meanwhile.
       unmasked: A range of keys that all rows see. Tiles within it need no mask.
       by_parts: Whether each edge is masked only in those parts of a tile that it crosses. That
         pays where most tiles cross one.
     """
 
-    visible: Mask
+    visible: Callable[[], Mask]
     unmasked: tuple[jax.Array, jax.Array]
     by_parts: bool = False
 
     def apply(self, tile: Tile, logits: jax.Array, layout: Any) -> jax.Array:
         """Returns the logits, with -inf for hidden keys."""
-        if not self.by_parts:
-            hide = functools.partial(_hide, tile.origin, layout, self.visible)
-            return _only_if(tile.reaches_outside(*self.unmasked), hide, logits)
 
-        left = self.visible._replace(stop=None)
-        right = self.visible._replace(start=None)
+        def hide(origin: jax.Array, x: jax.Array, **no_edge: None) -> jax.Array:
+            return _hide(origin, layout, self.visible()._replace(**no_edge), x)
+
+        if not self.by_parts:
+            is_cut = tile.reaches_outside(*self.unmasked)
+            return _only_if(is_cut, functools.partial(hide, tile.origin), logits)
+
         parts = []
         for first in range(0, logits.shape[1], _PART_KEYS):
             origin = tile.origin + first
-            hide = functools.partial(_hide, origin, layout)
+            left, right = (functools.partial(hide, origin, **{x: None}) for x in ("stop", "start"))
             part = logits[:, first : first + _PART_KEYS]
-            part = _only_if(origin < self.unmasked[0], functools.partial(hide, left), part)
+            part = _only_if(origin < self.unmasked[0], left, part)
             is_cut = origin + part.shape[1] > self.unmasked[1]
-            parts.append(_only_if(is_cut, functools.partial(hide, right), part))
+            parts.append(_only_if(is_cut, right, part))
         return jnp.concatenate(parts, axis=1)
 
 
@@ -80,9 +83,23 @@ def _hide(origin: jax.Array, layout: Any, mask: Mask, logits: jax.Array) -> jax.
     if start is not None:
         tests.append(constant() >= limit(start))
     if drafts is not None:
-        words = tuple(spread(layout, word, logits) for word in drafts.hidden)
-        tests.append(~is_marked(words, columns + (origin - drafts.first)))
+        word = columns * 0
+        for first in range(0, logits.shape[1], WORD_BITS):
+            bits = spread(layout, _bits_from(drafts.hidden, origin + first - drafts.first), logits)
+            word = jnp.where(constant() >= first, bits, word)
+        tests.append((word >> (columns & _THREAD_BITS)) >> (constant() & (WORD_BITS - 1)) & 1 == 0)
     return jnp.where(functools.reduce(operator.and_, tests), logits, -jnp.inf)
+
+
+def _bits_from(words: tuple[jax.Array, ...], first: jax.Array) -> jax.Array:
+    """Returns the word that starts at any bit of the given ones, with zeros beyond their ends."""
+    parts = []
+    for i, word in enumerate(words):
+        down = first - i * WORD_BITS
+        moved = lax.shift_right_logical(word, word * 0 + jnp.clip(down, 0, WORD_BITS - 1))
+        moved <<= jnp.clip(-down, 0, WORD_BITS - 1)
+        parts.append(moved * (jnp.abs(down) < WORD_BITS).astype(jnp.int32))
+    return functools.reduce(operator.or_, parts)
 
 
 @dataclasses.dataclass(frozen=True)

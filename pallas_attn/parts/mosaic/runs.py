@@ -1,19 +1,20 @@
-"""Reading a call's mask inside a kernel, and walking the runs of keys that its ranges make."""
+"""Reading a call's mask inside a kernel, and finding the runs of keys that its ranges make."""
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_attn.attention.masks import NO_KEY, Mask, Run, find_run
-from pallas_attn.core.integers import ceil_div
+from pallas_attn.attention.masks import Mask, Run, find_run
+from pallas_attn.core.checks import INT32_MAX
+from pallas_attn.parts.mosaic import lanes
 from pallas_attn.parts.mosaic.registers import ACROSS_LANES, iota
 from pallas_attn.parts.mosaic.rows import gather_rows
 
-Carry = TypeVar("Carry")
+_LANES = 32
 
 
 def read_mask(mask_gmem: Mask, tokens: jax.Array, layout: Any, *, interpret: bool) -> Mask:
@@ -28,26 +29,28 @@ def read_mask(mask_gmem: Mask, tokens: jax.Array, layout: Any, *, interpret: boo
     return Mask(read(start_gmem), read(stop_gmem), drafts)
 
 
-def for_each_run(
+def find(
     mask_of: Callable[[jax.Array, Any], Mask],
-    first_row: jax.Array,
-    block_q: int,
-    group: int,
-    visit: Callable[[Run, Carry], Carry],
-    carry: Carry,
-) -> Carry:
-    """Folds `visit` over the runs of a block of rows, of which each token has a `group`.
+    first_token: jax.Array,
+    last_token: jax.Array,
+    first_key: jax.Array,
+    *,
+    interpret: bool,
+) -> Run:
+    """Returns the first run from a key on, among some of a request's tokens.
 
-    `mask_of` takes a request's tokens and their layout. Each warp finds the runs by itself.
+    `mask_of` takes tokens and their layout. Each warp finds the run by itself, 32 tokens at a time,
+    since a producer has few registers.
     """
-    most_tokens = ceil_div(block_q, group) + (block_q % group > 0)
+    steps = lax.div(last_token - first_token, _LANES) + 1
 
-    def step(state: tuple[jax.Array, Carry]) -> tuple[jax.Array, Carry]:
-        first_key, carry = state
-        numbers = iota((ceil_div(most_tokens, 32) * 32,), 0, ACROSS_LANES)
-        last_token = lax.div(first_row + (block_q - 1), group)
-        tokens = jnp.minimum(numbers + lax.div(first_row, group), last_token)
-        run = find_run(mask_of(tokens, ACROSS_LANES), first_key)
-        return run.following, visit(run, carry)
+    def least(of: Callable[[Mask], tuple[jax.Array, ...]], count: int) -> tuple[jax.Array, ...]:
+        def add(step: jax.Array, so_far: Any) -> Any:
+            tokens = iota((_LANES,), 0, ACROSS_LANES) + (first_token + step * _LANES)
+            found = of(mask_of(jnp.minimum(tokens, last_token), ACROSS_LANES))
+            minima = (lanes.least_in_warp(x, interpret=interpret) for x in found)
+            return tuple(map(jnp.minimum, so_far, minima))
 
-    return lax.while_loop(lambda state: state[0] <= NO_KEY, step, (jnp.int32(0), carry))[1]
+        return lax.fori_loop(0, steps, add, (jnp.int32(INT32_MAX),) * count)
+
+    return find_run(least, first_key)
