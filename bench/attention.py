@@ -14,7 +14,7 @@ import pallas_attn as pa
 from bench.case import Case, Contender, dtype_name, each_backend
 from bench.data import normal
 
-FP8 = jnp.float8_e4m3fn
+_INT8_STEPS = 32  # In one standard deviation.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -23,8 +23,9 @@ class Attention(Case):
 
     Attributes:
       page_size: None if K and V are dense.
-      dtype: The queries', and the cache's unless that is FP8.
-      fp8: The scales of an FP8 cache, if it is one.
+      dtype: The queries', and the cache's unless that is quantised.
+      scales: Those of a quantised cache, if it is one.
+      quantized: Its dtype.
       vectorized: The form of V, if the cache has that layout and not "NHD".
       value_dim: The size of a value, if it is not `head_dim`.
       latent: Whether the cache is a latent one, whose values are the first channels of its keys.
@@ -32,7 +33,8 @@ class Attention(Case):
 
     page_size: int | None
     dtype: Any = jnp.bfloat16
-    fp8: Literal["per-token scales", "no scales"] | None = None
+    scales: Literal["per-token scales", "no scales"] | None = None
+    quantized: Any = jnp.float8_e4m3fn
     vectorized: Literal["plain V", "transposed V"] | None = None
     value_dim: int | None = None
     latent: bool = False
@@ -58,7 +60,8 @@ class Attention(Case):
     @property
     def memory(self) -> str:
         """Such as "bf16, pages of 16"."""
-        parts = [f"FP8 with {self.fp8}" if self.fp8 else dtype_name(self.dtype)]
+        quantized = f"{dtype_name(self.quantized)} with {self.scales}"
+        parts = [quantized if self.scales else dtype_name(self.dtype)]
         parts.append(f"pages of {self.page_size}" if self.page_size else "dense K and V")
         if self.vectorized:
             parts.append(f"vectorized layout with {self.vectorized}")
@@ -67,22 +70,24 @@ class Attention(Case):
     @property
     def token_bytes(self) -> int:
         """The bytes of one token's keys, values and scales."""
-        itemsize = 1 if self.fp8 else jnp.dtype(self.dtype).itemsize
-        scale_bytes = 4 if self.fp8 == "per-token scales" else 0
+        itemsize = 1 if self.scales else jnp.dtype(self.dtype).itemsize
+        scale_bytes = 4 if self.scales == "per-token scales" else 0
         sizes = [self.head_dim] if self.latent else [self.head_dim, self.value_size]
         return self.heads[1] * sum(size * itemsize + scale_bytes for size in sizes)
 
     def random_cache(self, num_pages: int, page_size: int) -> Any:
         """Returns unit-normal keys and values, with any scales between 0.5 and 1.5."""
-        dtype = jnp.dtype(FP8 if self.fp8 else self.dtype)
-        has_scales = self.fp8 == "per-token scales"
+        dtype = jnp.dtype(self.quantized if self.scales else self.dtype)
+        gain = _INT8_STEPS if dtype == jnp.int8 else 1
+        has_scales = self.scales == "per-token scales"
 
         def scales(seed: int, *shape: int) -> jax.Array | None:
             key = jax.random.key(seed, impl="rbg")
-            return jax.random.uniform(key, shape, jnp.float32, 0.5, 1.5) if has_scales else None
+            limits = 0.5 / gain, 1.5 / gain
+            return jax.random.uniform(key, shape, jnp.float32, *limits) if has_scales else None
 
         if self.latent:
-            rows = normal(1, (num_pages, page_size, self.head_dim), dtype)
+            rows = normal(1, (num_pages, page_size, self.head_dim), dtype, gain)
             return pa.LatentCache(rows, self.value_dim, scales(3, num_pages, page_size))
 
         num_heads = self.heads[1]
@@ -96,8 +101,8 @@ class Attention(Case):
         if self.vectorized == "transposed V":
             vector = 16 // dtype.itemsize
             v_shape = num_pages, num_heads, page_size // vector, self.value_size, vector
-        k = normal(1, like.k.shape, dtype)
-        v = normal(2, v_shape, dtype)
+        k = normal(1, like.k.shape, dtype, gain)
+        v = normal(2, v_shape, dtype, gain)
         k_scale, v_scale = (scales(seed, num_pages, num_heads, page_size) for seed in (3, 4))
         return pa.PagedKVCache(k, v, k_scale, v_scale, like.layout)
 

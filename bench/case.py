@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 UNTUNED: dict[str, Any] = {"xla_gpu_autotune_level": 0}  # XLA does not time its own choices.
 
-PEERS = ("FlashInfer", "cuDNN paged", "cuDNN dense", "FLA", "FLA vk", "FLA kv", "JLA")
+PEERS = ("FlashInfer", "cuDNN paged", "cuDNN dense", "FLA", "FLA vk", "FLA kv", "JLA", "Tunix")
 FLOORS = ("read", "matmul", "copy")
 
 # A peer's failure is reported, and any other stops the benchmark. A floor does an easier job of the

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 
-@jax.jit(static_argnums=(1, 2))
-def normal(seed: int, shape: tuple[int, ...], dtype: Any) -> jax.Array:
-    """Returns unit-normal data."""
-    return jax.random.normal(jax.random.key(seed, impl="rbg"), shape, jnp.float32).astype(dtype)
+@jax.jit(static_argnums=(1, 2, 3))
+def normal(seed: int, shape: tuple[int, ...], dtype: Any, deviation: float = 1) -> jax.Array:
+    """Returns normal data."""
+    unit = jax.random.normal(jax.random.key(seed, impl="rbg"), shape, jnp.float32)
+    return (unit * deviation).astype(dtype)
 
 
 def log_normal(size: int, mean: float) -> tuple[int, ...]:

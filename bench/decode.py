@@ -106,7 +106,7 @@ class Decode(attention.Attention):
             return found
 
         found["FlashInfer"] = flashinfer.contender(for_flashinfer, self._unpack)
-        if self.fp8:
+        if self.scales:
             found["cuDNN paged"] = "takes no FP8 cache"
         else:
             found["cuDNN paged"] = attention.cudnn(_cudnn_paged, _for_cudnn)

@@ -65,7 +65,7 @@ def latent_contender(
     unpack: Callable[[Any], Any] = lambda out: out,
 ) -> Contender | str:
     """Returns the column of a case on a latent cache."""
-    if case.fp8:
+    if case.scales:
         return "takes no FP8 latent with a scale for each token"
 
     def settings(arrays: Arrays) -> dict[str, pytorch.Planner]:

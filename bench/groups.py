@@ -12,9 +12,11 @@ from bench.decode import Decode
 from bench.hybrid import DecodeLayer, KdaPrefill, MixedBatch, PackedConv
 from bench.kda import KdaDecode
 from bench.layer import Append, AttentionLayer
+from bench.masks import MaskedDecode, MaskedPrefill
 from bench.prefill import Prefill
 from bench.sharing import Planning, SharedDecode
 from bench.sparse import Sparse
+from bench.tunix import RaggedStep
 
 _SMALL_HEADS: dict[str, Any] = {"heads": (32, 4), "head_dim": 64}
 _LLAMA: dict[str, Any] = {"heads": (32, 8), "head_dim": 128, "page_size": 16}
@@ -43,7 +45,7 @@ def _even(size: int, keys: int, **fields: Any) -> Decode:
 
 def _drafts(*lens: int, target: float | None = None) -> Decode:
     shape: dict[str, Any] = {"heads": (16, 1), "head_dim": 128, "page_size": 128}
-    return Decode(lens=lens, q_len=4, fp8="per-token scales", target=target, **shape)
+    return Decode(lens=lens, q_len=4, scales="per-token scales", target=target, **shape)
 
 
 def _wide_heads(keys: int, target: float | None = None) -> Decode:
@@ -110,15 +112,15 @@ _SHAPES: list[Case] = [
     replace(Prefill(requests=((2048, 2048), *[(1, 4096)] * 63), **_LLAMA), page_size=64),
     Prefill(requests=((2048, 8192),), **_QWEN2),
     replace(Prefill(requests=((2048, 8192),), **_QWEN3_NEXT), page_size=64),
-    Prefill(requests=((2048, 8192),), fp8="no scales", **_LLAMA),
+    Prefill(requests=((2048, 8192),), scales="no scales", **_LLAMA),
     *(Decode(lens=log_normal(size, 4096), **_QWEN2) for size in (3, 48, 130)),
     Decode(lens=log_normal(48, 4096), **_GPT_OSS),
     Decode(lens=log_normal(48, 4096), **_QWEN3_NEXT),
-    Decode(lens=log_normal(48, 4096), fp8="per-token scales", **_LLAMA),
-    Decode(lens=log_normal(48, 4096), fp8="per-token scales", **_GPT_OSS),
+    Decode(lens=log_normal(48, 4096), scales="per-token scales", **_LLAMA),
+    Decode(lens=log_normal(48, 4096), scales="per-token scales", **_GPT_OSS),
     _top_2048(48, **_QWEN2),
     _top_2048(130, **_QWEN3_NEXT),
-    _top_2048(32, fp8="per-token scales", **_LLAMA),
+    _top_2048(32, scales="per-token scales", **_LLAMA),
     KdaDecode(size=3, heads=(8, 64), head_dim=128),
     KdaDecode(size=32, heads=(16, 32), head_dim=128, per_head=True),
     KdaDecode(size=32, state_dtype=jnp.bfloat16, **_KIMI),
@@ -171,7 +173,7 @@ _LATENT: list[Case] = [
     _latent(16, *[4096] * 16, target=32),
     _latent(16, *[4096] * 128, target=205),
     _latent(16, *_UNEVEN, target=86),
-    _latent(16, *[4096] * 128, fp8="per-token scales", target=130),
+    _latent(16, *[4096] * 128, scales="per-token scales", target=130),
     _latent(128, 4096, target=14),
     _latent(128, *[4096] * 16, target=44),
     _latent(128, *[4096] * 128, target=240),
@@ -180,7 +182,7 @@ _LATENT: list[Case] = [
     _long_prompt(heads=(128, 128), head_dim=192, value_dim=128, target=980),
     _long_prompt(heads=(32, 4), head_dim=512, target=1100),
     Prefill(requests=((512, 8192),), heads=(16, 1), **_MLA),
-    _latent(128, *[4096] * 128, fp8="per-token scales"),
+    _latent(128, *[4096] * 128, scales="per-token scales"),
     _even(16, 4096, heads=(32, 4), head_dim=512),
     _even(16, 4096, heads=(64, 4), head_dim=192, value_dim=128),
     *_with_columns(
@@ -223,7 +225,7 @@ _HYBRID: list[Case] = [
     ),
 ]
 
-_FP8: dict[str, Any] = {"fp8": "per-token scales"}
+_FP8: dict[str, Any] = {"scales": "per-token scales"}
 _LAYER_TARGETS = {(1, 1024): (8.5, 9), (8, 2048): (29.5, 22), (64, 512): (52, 35)}
 _CAPPED = _long_prompt(heads=(32, 16), head_dim=128, soft_cap=50.0, target=260)
 _SHORT_WINDOW = Prefill(requests=((8192, 8192),), window=128, **_GPT_OSS)
@@ -311,6 +313,63 @@ _SHARING: list[Case] = [
     _planning(1, 256, 130816),
 ]
 
+_BESIDE_KEYWORDS = ("ours", "keywords", *FLOORS)
+_MASKED_IN_BOTH = ("ours", "keywords", "backend=triton", "keywords triton", *FLOORS)
+
+
+def _masked(tokens: int, keys: int = 0, size: int = 1, **fields: Any) -> MaskedPrefill:
+    fields = _LLAMA | {"page_size": None, "columns": _BESIDE_KEYWORDS} | fields
+    return MaskedPrefill(requests=((tokens, keys or tokens),) * size, **fields)
+
+
+def _tree(drafts: int, **fields: Any) -> MaskedDecode:
+    return MaskedDecode(
+        lens=(4096,) * 64, q_len=drafts, columns=_MASKED_IN_BOTH, **_LLAMA, **fields
+    )
+
+
+def _ragged(*requests: tuple[int, int], **fields: Any) -> RaggedStep:
+    return RaggedStep(requests=requests, **_LLAMA, **fields)
+
+
+# Masks beyond the causal one, the other quantised dtypes, and the version 3 ragged call.
+_MASKS: list[Case] = [
+    *(_masked(tokens, **_SMALL_HEADS) for tokens in (1024, 2048, 8192)),
+    _masked(8192, columns=_MASKED_IN_BOTH),
+    _masked(4096, heads=(32, 32)),
+    _masked(4096, 32768, page_size=64, **_SMALL_HEADS),
+    _masked(4096, 32768, page_size=64, window=4096, **_SMALL_HEADS),
+    _masked(8192, page_size=16, window=4096),
+    _masked(8192, window=1024),
+    _masked(8192, window=1024, heads=(16, 8), head_dim=256),
+    _masked(8192, window=128, heads=(64, 8), head_dim=64),
+    _masked(8192, window=65, causal=False, heads=(12, 12), head_dim=64),
+    _masked(8192, size=4),
+    _masked(32768, chunk=8192),
+    _tree(16, target=400),
+    _tree(32),
+    _tree(64),
+    MaskedDecode(lens=(12288,) * 64, chunk=8192, columns=_MASKED_IN_BOTH, **_LLAMA),
+    MaskedDecode(lens=(9216,), chunk=8192, columns=_MASKED_IN_BOTH, **_LLAMA),
+    *(
+        replace(case, quantized=dtype, columns=("ours", "backend=triton"))
+        for case in (
+            _even(64, 4096, **_FP8),
+            Decode(lens=log_normal(48, 4096), **_FP8, **_GPT_OSS | {"page_size": 64}),
+            Prefill(requests=((2048, 8192),), **_FP8, **_LLAMA),
+            _latent(32, *[4096] * 64, **_FP8),
+        )
+        for dtype in (jnp.float8_e4m3fn, jnp.int8, jnp.float8_e5m2)
+    ),
+    _ragged((1, 1024), decode_only=True),
+    _ragged(*[(1, 2048)] * 8, decode_only=True),
+    _ragged(*[(1, 4096)] * 64, decode_only=True),
+    _ragged(*[(1, 4096)] * 64),
+    _ragged(*[(512, 512)] * 4),
+    _ragged((2048, 8192)),
+    _ragged((2048, 2048), *[(1, 4096)] * 63),
+]
+
 GROUPS = {
     "headline": _HEADLINE,
     "shapes": _SHAPES,
@@ -318,6 +377,7 @@ GROUPS = {
     "hybrid": _HYBRID,
     "layer": _LAYER,
     "sharing": _SHARING,
+    "masks": _MASKS,
     "backends": _BACKENDS,
 }
 

@@ -115,7 +115,7 @@ class Prefill(attention.Attention):
 
         found: dict[str, Contender | str] = {"matmul": floors.matmul(self.flops)}
         if self.page_size is None:
-            found |= attention.ours(functools.partial(_dense, **self.options), _padded, packed)
+            found |= attention.ours(functools.partial(_dense, **self.options), padded, packed)
         else:
             found |= attention.ours(self._paged)
         if self.latent:
@@ -123,13 +123,13 @@ class Prefill(attention.Attention):
         if self.vectorized or self.latent or self.head_dim > 256 or self.soft_cap:
             return found
         if self.value_dim:
-            found["FlashInfer"] = flashinfer.expanded_contender(_padded)
+            found["FlashInfer"] = flashinfer.expanded_contender(padded)
             return found
 
         found["FlashInfer"] = flashinfer.contender(_for_flashinfer, window=self.window)
         if self._whole_prompts and not self.window:
             run = _cudnn_padded if q_lens.min() < q_lens.max() else _cudnn
-            found["cuDNN dense"] = attention.cudnn(run, _padded, packed)
+            found["cuDNN dense"] = attention.cudnn(run, padded, packed)
             found["packed"] = Contender(_packed, functools.partial(_pack, live))
         elif len(q_lens) > 1:
             found["two calls"] = Contender(_two_calls, _apart, jnp.concatenate)
@@ -144,23 +144,23 @@ def _gather(inputs: Inputs) -> tuple[jax.Array, jax.Array]:
     return attention.gather(inputs.cache, inputs.page_table, inputs.q.dtype)
 
 
-def _padded(inputs: Inputs) -> tuple[jax.Array, ...]:
+def padded(inputs: Inputs) -> tuple[jax.Array, ...]:
     """Returns whole prompts as dense q, k and v, and their lengths."""
     k, v = _gather(inputs)
     rows = inputs.cu_q_lens[:-1, None] + jnp.arange(k.shape[1])
     return inputs.q.at[rows].get(mode="clip"), k, v, inputs.kv_lens
 
 
-def _dense(padded: tuple[jax.Array, ...], **options: Any) -> jax.Array:
-    return pa.prefill(*padded[:3], **options)
+def _dense(dense: tuple[jax.Array, ...], **options: Any) -> jax.Array:
+    return pa.prefill(*dense[:3], **options)
 
 
-def _cudnn(padded: tuple[jax.Array, ...], **options: Any) -> jax.Array:
-    return attention.cudnn_dense(padded, is_causal=True, **options)
+def _cudnn(dense: tuple[jax.Array, ...], **options: Any) -> jax.Array:
+    return attention.cudnn_dense(dense, is_causal=True, **options)
 
 
-def _cudnn_padded(padded: tuple[jax.Array, ...]) -> jax.Array:
-    return _cudnn(padded, query_seq_lengths=padded[3], key_value_seq_lengths=padded[3])
+def _cudnn_padded(dense: tuple[jax.Array, ...]) -> jax.Array:
+    return _cudnn(dense, query_seq_lengths=dense[3], key_value_seq_lengths=dense[3])
 
 
 def _pack(live: tuple[np.ndarray, ...], inputs: Inputs) -> tuple[jax.Array, ...]:

@@ -15,8 +15,8 @@ from scripts import marks
 RESULTS = ROOT / "bench/results"
 CHART = ROOT / "docs/speed.svg"
 
-_LIBRARIES = ("cuDNN", "FlashInfer", "FLA", "JLA")
-_RACED_GROUPS = ("headline", "shapes", "latent", "hybrid", "sharing")
+_LIBRARIES = ("cuDNN", "FlashInfer", "FLA", "JLA", "Tunix")
+_RACED_GROUPS = ("headline", "shapes", "latent", "hybrid", "sharing", "masks")
 
 
 def path(name: str) -> pathlib.Path:

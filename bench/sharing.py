@@ -105,7 +105,7 @@ class SharedDecode(Decode):
             "unshared triton": plain["backend=triton"],
             "read": floors.read(self.live_bytes),
         }
-        if self.prefix and not (self.fp8 or self.latent):
+        if self.prefix and not (self.scales or self.latent):
             found["FlashInfer"] = cascade.contender(
                 self.members, self.prefix, for_flashinfer, self._unpack
             )

@@ -84,7 +84,7 @@ def _with_empty_last(mask: Mask) -> Mask:
 def find_run(least: Callable[..., tuple[jax.Array, ...]], first: jax.Array) -> Run:
     """Returns a block's first run from key `first` on.
 
-    `least(f, n)` returns the minima, over the block's queries, of the n arrays in `f(mask)`.
+    `least(f)` returns the minima, over the block's queries, of the arrays in `f(mask)`.
     """
 
     def of_remaining(mask: Mask) -> tuple[jax.Array, ...]:
@@ -98,10 +98,10 @@ def find_run(least: Callable[..., tuple[jax.Array, ...]], first: jax.Array) -> R
             later = jnp.where(start > run.stop, start, NO_KEY + 1)
             return jnp.where(joins, -stop, 0), jnp.where(joins, -start, 0), later
 
-        stop, greatest_start, following = least(of_joining, 3)
+        stop, greatest_start, following = least(of_joining)
         return run._replace(stop=-stop, unmasked_start=-greatest_start, following=following)
 
-    start, least_stop = least(of_remaining, 2)
+    start, least_stop = least(of_remaining)
     seed = Run(start, least_stop, start, least_stop, following=start)
     return lax.while_loop(lambda run: run.following <= run.stop, extend, seed)
 

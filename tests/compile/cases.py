@@ -20,6 +20,7 @@ from tests.support.call_shapes import (
     extras,
     kda,
     kda_prefill,
+    masked,
     merge,
     paged_prefill,
     prefill,
@@ -28,7 +29,7 @@ from tests.support.call_shapes import (
     spec,
 )
 from tests.support.machine import H100
-from tests.support.problems import BF16, FP8, FP16, FP32
+from tests.support.problems import BF16, E5M2, FP8, FP16, FP32, INT8
 
 _HEAD_DIMS = [keys if keys == values else (keys, values) for keys, values in HEAD_SIZES]
 _LATENT = {"layout": "latent"}
@@ -181,7 +182,7 @@ SINGLE_LAUNCHES = {
     "Gated DeltaNet, drafts, K 64": kda(32, 4, (64, 256), "vk", BF16, per_head=True),
     "append": append(8192, 128, BF16),
     "append, FP8, vectorized": append(8192, 256, FP8, "vectorized"),
-    "append, latent, FP8": append(64, 576, FP8, "latent"),
+    "append, latent, int8": append(64, 576, INT8, "latent"),
     "conv, decode": conv(32, (32,), 12288),
     "conv, drafts": conv(32, (32, 4), 8192, drafts=True),
     "conv, packed, float32": conv(8, (8192,), 12288, dtype=FP32),
@@ -215,6 +216,12 @@ _OTHER_PATHS = {
         )
         for size, cap in ((64, None), (64, 50.0), (128, 50.0), (256, None))
     },
+    "key_ranges, dense prefill, D 64": masked(prefill(4096, (32, 4), 64)),
+    "key_ranges, paged prefill, D 128": masked(paged_prefill((32, 8), 128, 16, BF16, BF16)),
+    "key_ranges, paged prefill, D 256": masked(paged_prefill((16, 8), 256, 16, BF16, BF16)),
+    "key_ranges, decode, int8": masked(decode(48, 1, (40, 8), 128, 16, BF16, INT8)),
+    "tree of 64": masked(decode(48, 64, (32, 8), 128, 16, BF16, BF16, **extras(32)), tree=True),
+    "tree of 4, e5m2": masked(decode(48, 4, (32, 8), 128, 16, BF16, E5M2), tree=True),
     "merge": merge(3, 8192, 32, 128),
     "merge, 512": merge(3, 8192, 32, 512),
     "KDA, stacked": _stacked(*kda(1, 1, (128, 128), "vk", FP32)),
@@ -252,4 +259,7 @@ TRITON = {
     "Gated DeltaNet prefill": kda_prefill(4, 8192, (30, 30), (96, 192), per_head=True),
     "conv": conv(8, (8192,), 12288),
     "append, FP8": append(64, 96, FP8),
+    "key_ranges, prefill": masked(prefill(4096, (32, 4), 64)),
+    "key_ranges, decode, int8": masked(decode(48, 2, (32, 8), 128, 16, BF16, INT8)),
+    "tree, e5m2": masked(decode(48, 40, (8, 8), 64, 16, BF16, E5M2, window=99), tree=True),
 }

@@ -278,12 +278,11 @@ class DecodeCta:
         stop = jnp.minimum(origin + split.stop, self._capacity)
         whole = split._replace(kv_len=kv_len, start=origin + split.start, stop=stop)
         ranges = functools.partial(self._given_mask, whole)
-        first_row = lax.axis_index("rows") * self.config.block_q
-        tokens = [lax.div(first_row + i, self._group) for i in (0, self.config.block_q - 1)]
+        rows = lax.axis_index("rows") * self.config.block_q, self.config.block_q, self._group
 
         def visit(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             first_key, step = state
-            run = runs.find(ranges, *tokens, first_key, interpret=self.options.target.interpret)
+            run = runs.find(ranges, *rows, first_key, interpret=self.options.target.interpret)
             in_run = _SplitRun(
                 split.request, kv_len, run.start, run.stop, split.partial, whole, run
             )

@@ -262,8 +262,8 @@ class _PrefillCta:
             ticket, number, step, first_key = state
             split = schedule.split(table_gmem, schedule.totals(table_gmem), ticket)
             ranges = functools.partial(self._key_ranges, split.request)
-            tokens = schedule.tokens(split.request, split.first_row, schedule.block_q)
-            run = runs.find(ranges, *tokens, first_key, interpret=self._interpret)
+            rows = split.first_row, schedule.block_q, schedule.group
+            run = runs.find(ranges, *rows, first_key, interpret=self._interpret)
             split = schedule.in_run(split, run)
             load(split, number, step)
             ticket, first_key = lax.cond(

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_attn.attention.masks import Mask, Run, find_run
-from pallas_attn.core.checks import INT32_MAX
+from pallas_attn.core.integers import ceil_div
 from pallas_attn.parts.mosaic import lanes
 from pallas_attn.parts.mosaic.registers import ACROSS_LANES, iota
 from pallas_attn.parts.mosaic.rows import gather_rows
@@ -31,26 +31,28 @@ def read_mask(mask_gmem: Mask, tokens: jax.Array, layout: Any, *, interpret: boo
 
 def find(
     mask_of: Callable[[jax.Array, Any], Mask],
-    first_token: jax.Array,
-    last_token: jax.Array,
+    first_row: jax.Array,
+    block_q: int,
+    group: int,
     first_key: jax.Array,
     *,
     interpret: bool,
 ) -> Run:
-    """Returns the first run from a key on, among some of a request's tokens.
+    """Returns the first run from a key on, in a block of rows of which each token has a `group`.
 
-    `mask_of` takes tokens and their layout. Each warp finds the run by itself, 32 tokens at a time,
-    since a producer has few registers.
+    `mask_of` takes a request's tokens and their layout. Each warp finds the run by itself, 32
+    tokens at a time. With a loop over those, ptxas would spill in the consumers' main loop.
     """
-    steps = lax.div(last_token - first_token, _LANES) + 1
+    first_token = lax.div(first_row, group)
+    last_token = lax.div(first_row + (block_q - 1), group)
+    most_tokens = ceil_div(block_q, group) + (block_q % group > 0)
 
-    def least(of: Callable[[Mask], tuple[jax.Array, ...]], count: int) -> tuple[jax.Array, ...]:
-        def add(step: jax.Array, so_far: Any) -> Any:
-            tokens = iota((_LANES,), 0, ACROSS_LANES) + (first_token + step * _LANES)
+    def least(of: Callable[[Mask], tuple[jax.Array, ...]]) -> tuple[jax.Array, ...]:
+        minima = []
+        for skipped in range(0, most_tokens, _LANES):
+            tokens = iota((_LANES,), 0, ACROSS_LANES) + (first_token + skipped)
             found = of(mask_of(jnp.minimum(tokens, last_token), ACROSS_LANES))
-            minima = (lanes.least_in_warp(x, interpret=interpret) for x in found)
-            return tuple(map(jnp.minimum, so_far, minima))
-
-        return lax.fori_loop(0, steps, add, (jnp.int32(INT32_MAX),) * count)
+            minima.append([lanes.least_in_warp(x, interpret=interpret) for x in found])
+        return tuple(functools.reduce(jnp.minimum, x) for x in zip(*minima, strict=True))
 
     return find_run(least, first_key)
