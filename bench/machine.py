@@ -37,7 +37,7 @@ def versions() -> dict[str, str]:
     for package in importlib.metadata.distributions():
         if re.fullmatch(
             r"jax|jaxlib|jax.triton|fla.core|jax.linear.attention|flashinfer.python|triton"
-            r"|nvidia.(cudnn|cuda.runtime)(.cu\d+)?",
+            r"|google.tunix|nvidia.(cudnn|cuda.runtime)(.cu\d+)?",
             package.name,
         ):
             found.setdefault(package.name, package.version)  # The first is the one imported.

@@ -24,6 +24,14 @@ def load(name: str) -> Any:
     return importlib.import_module(f"tunix.models.{name}")
 
 
+def _mend_jax_triton() -> None:
+    """jax-triton 0.4.1 has a rule for dead code that JAX 0.12.1 cannot call. The default serves."""
+    from jax._src.interpreters import partial_eval
+    from jax_triton import triton_lib
+
+    partial_eval.dce_rules.pop(triton_lib.triton_kernel_call_p, None)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RaggedStep(Prefill):
     """Writing the new tokens and attending. `decode_only` is the flag that both contenders take."""
@@ -62,6 +70,7 @@ class RaggedStep(Prefill):
             return pa.compat.ragged_paged_attention_v3(*args, **options)
 
         def theirs(*args: Any, **options: Any) -> Any:
+            _mend_jax_triton()
             return load("paged_attention_vllm_gpu").paged_attention(*args, **options)
 
         peer: Contender | str = "needs a GPU and google-tunix"

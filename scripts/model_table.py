@@ -34,14 +34,20 @@ def _ints(*shape: int) -> Any:
     return jnp.zeros(shape, jnp.int32)
 
 
-def _paged_calls(cache: Callable[[], Any], heads: int, size: int, **options: Any) -> Calls:
+def _paged_calls(
+    cache: Callable[[], Any], heads: int, size: int, key_ranges: bool = False, **options: Any
+) -> Calls:
+    def keywords(tokens: int) -> Any:
+        return options | {"key_ranges": (_ints(tokens), _ints(tokens)) if key_ranges else None}
+
     def decode() -> Any:
         batch = _ints(_REQUESTS, _PAGES), _ints(_REQUESTS)
-        return pa.paged_decode(_zeros(_REQUESTS, heads, size), cache(), *batch, **options)
+        q = _zeros(_REQUESTS, heads, size)
+        return pa.paged_decode(q, cache(), *batch, **keywords(_REQUESTS))
 
     def prefill() -> Any:
         batch = _ints(_REQUESTS, _PAGES), _ints(_REQUESTS), _ints(_REQUESTS + 1)
-        return pa.paged_prefill(_zeros(_TOKENS, heads, size), cache(), *batch, **options)
+        return pa.paged_prefill(_zeros(_TOKENS, heads, size), cache(), *batch, **keywords(_TOKENS))
 
     return {"paged_decode": decode, "paged_prefill": prefill}
 
@@ -57,10 +63,12 @@ class Grouped:
     window: int | None = None
     soft_cap: float | None = None
     sinks: bool = False
+    key_ranges: bool = False
 
     def __str__(self) -> str:
         sizes = f"{self.size}/{self.value_size}" if self.value_size else self.size
-        options = [f"`{name}`" for name in ("window", "soft_cap", "sinks") if getattr(self, name)]
+        names = "window", "key_ranges", "soft_cap", "sinks"
+        options = [f"`{name}`" for name in names if getattr(self, name)]
         return ", ".join([f"{self.heads}/{self.kv_heads} of {sizes}", *options])
 
     def calls(self) -> Calls:
@@ -69,7 +77,7 @@ class Grouped:
         cache = functools.partial(pa.PagedKVCache.zeros, *shape, value_dim=self.value_size)
         sinks = jnp.zeros(self.heads) if self.sinks else None
         options = {"window": self.window, "soft_cap": self.soft_cap, "sinks": sinks}
-        return _paged_calls(cache, self.heads, self.size, **options)
+        return _paged_calls(cache, self.heads, self.size, self.key_ranges, **options)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,6 +155,8 @@ FAMILIES: dict[str, list[Grouped | Latent | Recurrent]] = {
     "gpt-oss": [Grouped(64, 8, 64, sinks=True), Grouped(64, 8, 64, window=128, sinks=True)],
     "Gemma 2": [Grouped(8, 4, 256, soft_cap=50.0), Grouped(8, 4, 256, window=4096, soft_cap=50.0)],
     "Gemma 4": [Grouped(8, 4, 512), Grouped(8, 4, 256, window=512)],
+    "Gemma 4 with images": [Grouped(8, 4, 512), Grouped(8, 4, 256, key_ranges=True)],
+    "Llama 4": [Grouped(40, 8, 128), Grouped(40, 8, 128, key_ranges=True)],
     "MiMo V2 Flash": [Grouped(64, 4, 192, 128), Grouped(64, 8, 192, 128, window=129, sinks=True)],
     "DeepSeek V3, R1": [Latent(128)],
     "Kimi K2": [Latent(64)],

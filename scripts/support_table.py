@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from tabulate import tabulate
 
 import pallas_attn as pa
-from pallas_attn.core import backends
+from pallas_attn.core import backends, checks
 from pallas_attn.core.backends import Reasons, Target
 from scripts import marks
 
@@ -114,7 +114,8 @@ def _calls() -> dict[str, list[Callable[[], Any]]]:
 
     return {
         "bfloat16 or float16, in q and the cache alike": each(q=[jnp.bfloat16, jnp.float16]),
-        "Either, with an FP8 cache": each(q=[jnp.bfloat16, jnp.float16], kv=jnp.float8_e4m3fn),
+        "Either, with an FP8 or int8 cache": each(q=jnp.bfloat16, kv=list(checks.QUANTIZED))
+        + each(q=jnp.float16, kv=list(checks.QUANTIZED)),
         "float32 queries": each(q=jnp.float32, kv=[jnp.float32, jnp.bfloat16, jnp.float8_e4m3fn]),
         "Any other pair of dtypes": each(kv=[jnp.float16, jnp.float32]),
         "Head size 64, 128, 256 or 512": each(size=[64, 128, 256, 512]),
@@ -145,8 +146,8 @@ def _calls() -> dict[str, list[Callable[[], Any]]]:
             "decode prefill", page=[1, 8, 100]
         ),
         "Other pages, in `sparse_decode`": each("sparse", page=[1, 8, 100]),
-        "`paged_decode` of up to 8 tokens per request": each("decode", tokens=[1, 8]),
-        "`paged_decode` of more": each("decode", tokens=[9, 100]),
+        "`paged_decode` of up to 64 tokens per request": each("decode", tokens=[1, 64]),
+        "`paged_decode` of more": each("decode", tokens=[65, 100]),
         "Appending heads of a multiple of 8 up to 128, or of 64 up to 1024": sizes(
             _append, *range(8, 129, 8), *range(64, 1025, 64)
         ),

@@ -122,7 +122,9 @@ class PageAllocator:
         >>> pages.release([True], before=[31]).table.tolist()
         [[-1, 1, 2]]
         """
-        chosen = checks.booleans("rows", rows)
+        chosen = checks.booleans(
+            "rows", rows, fix="For a list of indices, pass jnp.isin(jnp.arange(B), indices)"
+        )
         checks.shape("rows", chosen, (len(self.table),), why="one for each row of the table")
         positions = None if before is None else self._per_row("before", before)
         return boundary.call(_release, None, self, chosen, positions)

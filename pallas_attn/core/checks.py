@@ -224,14 +224,11 @@ def flags(name: str, value: Any) -> jax.Array:
     return jnp.asarray(array.astype(bool))
 
 
-def booleans(name: str, value: Any) -> jax.Array:
+def booleans(name: str, value: Any, *, fix: str) -> jax.Array:
     """Returns a mask. Integers are refused, since they are likely to be meant as indices."""
     array = _array(name, value)
     if array.dtype != bool:
-        raise ValueError(
-            f"{name} must be a boolean mask, got {array.dtype.name}. For a list of indices, pass "
-            "jnp.isin(jnp.arange(B), indices)."
-        )
+        raise ValueError(f"{name} must be a boolean mask, got {array.dtype.name}. {fix}.")
     return jnp.asarray(array)
 
 

@@ -87,6 +87,7 @@ def checks() -> Iterator[Check]:
     )
     yield _attention("paged_decode, vectorized", pa.paged_decode, args, want)
 
+    yield from _mask_checks(table, slots, np.array([k, v]))
     yield from _latent_checks(table, slots)
 
     long = rng.normal(size=(2, sum(_LONG_LENS), _KV_HEADS, _HEAD_DIM)).astype(jnp.bfloat16)
@@ -102,6 +103,32 @@ def checks() -> Iterator[Check]:
     yield Check("merge_states", pa.merge_states, (outs, lses), want, 1e-5, has_kernel=True)
 
     yield from _rollout_checks()
+
+
+def _mask_checks(table: np.ndarray, slots: np.ndarray, new: np.ndarray) -> Iterator[Check]:
+    """The first request's last tokens see ranges with gaps between them, or are a tree."""
+    rng = np.random.default_rng(0)
+    length = _LENS[0]
+    q = rng.normal(size=(4, _Q_HEADS, _HEAD_DIM)).astype(jnp.bfloat16)
+
+    def filled(dtype: Any) -> tuple[tuple[Any, ...], np.ndarray]:
+        shape = (table.size, _PAGE_SIZE, _KV_HEADS, _HEAD_DIM)
+        cache = pa.PagedKVCache.zeros(*shape, dtype, per_token_scales=True)
+        cache = pa.append_kv(cache, new[0], new[1], slots, backend="xla")
+        return (cache, table[:1], np.array([length])), np.array(pa.read_kv(cache, slots[:length]))
+
+    batch, tokens = filled(jnp.int8)
+    starts, stops = np.array([[200, 0, 9, 5], [length, 70, 9, 6]])
+    want = _attend_each(q, [tokens[:, i:j] for i, j in zip(starts, stops, strict=True)])
+    ranged: Any = functools.partial(pa.paged_prefill, key_ranges=(starts, stops))
+    yield _attention("paged_prefill, key_ranges, int8", ranged, (q, *batch, np.array([0, 4])), want)
+
+    batch, tokens = filled(jnp.float8_e5m2)
+    tree = np.array([[1, 0, 0, 0], [1, 1, 0, 0], [1, 0, 1, 0], [1, 1, 0, 1]], bool)
+    seen = np.pad(tree, ((0, 0), (length - len(tree), 0)), constant_values=True)
+    out, lse = _attend_each(q, [tokens[:, row] for row in seen])
+    drafts: Any = functools.partial(pa.paged_decode, tree_mask=tree[None])
+    yield _attention("paged_decode, tree, e5m2", drafts, (q[None], *batch), (out[None], lse[None]))
 
 
 def _rollout_checks() -> Iterator[Check]:

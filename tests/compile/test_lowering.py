@@ -16,6 +16,7 @@ from tests.decode.sparse_problems import make_sparse
 from tests.kda import cases as kda_cases
 from tests.kda.problems import make_decode, make_prompts
 from tests.latent import cases as latent_cases
+from tests.masks import cases as mask_cases
 from tests.prefill import cases as prefill_cases
 from tests.prefill.problems import make_prefill
 from tests.support.machine import lower_for_hopper, needs_mosaic
@@ -49,6 +50,17 @@ def test_prefill_lowers(name):
     problem, call = PREFILL[name]
     problem = make_prefill(**problem)
     assert "@mosaic_gpu" in lower_for_hopper(problem.function(None, **call), problem.arguments)
+
+
+@pytest.mark.parametrize("name", ["prefill_islands", "decode_islands", "tree_across_tiles"])
+def test_masks_lower(name):
+    make, call = mask_cases.CASES[name]
+    problem = make()
+    if "prefill" in name:
+        text = lower_for_hopper(problem.function(None, **call), problem.arguments)
+    else:
+        text = problem.decode(None, variant=_lowering, **call)
+    assert "@mosaic_gpu" in text
 
 
 @pytest.mark.parametrize("name", sparse_cases.CASES)

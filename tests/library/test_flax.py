@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_attn.compat import flax_attention
+from pallas_attn.compat import flax, flax_attention
 from tests.support.machine import compiled_backends
 from tests.support.problems import BF16, FP32, as_float
 
@@ -34,6 +34,10 @@ MASKS = {
     "causal, right padding": padding(RIGHT, RIGHT) & CAUSAL,
     "causal, padded keys": padding(EVERY, RIGHT) & CAUSAL,
     "causal after a prefix": padding(EVERY, EVERY) & np.tri(S, k=9, dtype=bool),
+    "window": padding(EVERY, EVERY) & CAUSAL & ~np.tri(S, k=-9, dtype=bool),
+    "packed": padding(EVERY, EVERY) & (np.arange(S) // 7 == np.arange(S)[:, None] // 7),
+    "first keys and a window": padding(RIGHT, EVERY) & ((np.arange(S) < 2) | np.eye(S, dtype=bool)),
+    "random": np.random.default_rng(0).random((3, 1, S, S)) < 0.1,
 }
 
 
@@ -103,16 +107,44 @@ def test_nnx_module_with_grouped_queries():
     np.testing.assert_allclose(run(OURS), run(nnx.dot_product_attention), atol=1e-5)
 
 
-def test_other_masks_are_refused_or_give_nan_in_the_rows_that_do_not_fit():
-    q, mask = heads(0, 3, S), MASKS["causal"].copy()
-    mask[0] &= ~np.tri(S, k=-30, dtype=bool)  # A window, which binds from query 30.
-    mask[1, 0, 9, 4] = False
-    lost = jnp.isnan(jitted("xla")(q, q, q, mask=mask)).any(axis=(2, 3))
-    assert np.argwhere(lost).tolist() == [*([0, i] for i in range(30, S)), [1, 9]]
-    with pytest.raises(NotImplementedError, match=r"mask must be causal, .* query 30"):
-        flax_attention(q, q, q, mask=mask)
-    with pytest.raises(ValueError, match=r"mask must broadcast to \[3, 2, 40, 40\]"):
+@compiled_backends
+def test_packed_segments_under_jit(backend):
+    segments = jnp.array([1, 1, 1, 2, 2, 2])
+    mask = linen.make_attention_mask(segments, segments, jnp.equal) * linen.make_causal_mask(
+        segments
+    )
+    v = np.broadcast_to(np.arange(1, 7)[:, None, None], (6, 1, 64)).astype(BF16)
+    out = jitted(backend)(np.zeros_like(v), v, v, mask=mask)
+    assert as_float(out)[:, 0, 0].tolist() == [1, 1.5, 2, 4, 4.5, 5]
+
+
+def test_a_mask_for_each_head_in_several_steps_and_batch_axes(monkeypatch):
+    """Rows 9 to 30 differ between the heads. The slower path takes them four at a time."""
+    monkeypatch.setattr(flax, "_ELEMENTS_AT_ONCE", 4 * (4 * 2 * S))
+    q, k, v = (heads(seed, 2, 2, S).astype(FP32) for seed in range(3))
+    mask = np.tile(CAUSAL, (2, 1, 2, 1, 1))
+    mask[1, 0, 1, 9:31, :5] = False
+    want = jax.jit(linen.dot_product_attention)(q, k, v, mask=mask)
+    np.testing.assert_allclose(OURS(q, k, v, mask=mask), want, atol=1e-5)
+    with pytest.raises(ValueError, match=r"mask must broadcast to \[2, 2, 2, 40, 40\]"):
         flax_attention(q, q, q, mask=RIGHT)
+
+
+def test_one_range_for_each_row_stays_in_the_kernel():
+    mask = np.eye(S, dtype=bool)
+    rows = flax._MaskRows(jnp.asarray(mask[None]), (), S, is_causal=False)
+    assert [x.tolist() for x in rows.ranges(S)] == [
+        [[*range(S)]],
+        [[*range(1, S + 1)]],
+        [[True] * S],
+    ]
+
+
+def test_is_causal_with_one_query_warns():
+    q, k = heads(0, 1), heads(1, S)
+    with pytest.warns(UserWarning, match="only key 0 of 40. To decode, pass is_causal=False"):
+        out = OURS(q, k, k, is_causal=True)
+    np.testing.assert_array_equal(out, k[:1])
 
 
 @pytest.mark.parametrize(

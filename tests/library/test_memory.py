@@ -127,6 +127,11 @@ def traced_calls(times):
             offsets,
             ints(1),
         ),
+        "ragged_paged_attention_v3": (
+            pa.compat.ragged_paged_attention_v3,
+            *(packed, kv, kv, spec((pages, PAGE, 4, 1, SIZE), FP32)),
+            *(lens, ints(size * COLUMNS), offsets, ints(3)),
+        ),
     }
 
 
@@ -166,7 +171,7 @@ def temporary_bytes(name, times, backend):
 
 
 def narrow(array):
-    return spec(array.shape, BF16) if array.ndim == 4 else array
+    return spec(array.shape, BF16) if array.ndim >= 4 else array
 
 
 def test_every_public_function_is_here():

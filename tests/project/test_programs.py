@@ -26,7 +26,7 @@ def test_self_check_passes(monkeypatch, capsys):
         monkeypatch.setattr(family, "checks", lambda first=first: first)
     assert self_check.main([] if ON_GPU else ["--full"]) == 0
     rows = [line for line in capsys.readouterr().out.splitlines() if line.endswith(" ok")]
-    assert len(rows) == (2 + 25 * len(BACKENDS) if ON_GPU else 1 + 5 * len(BACKENDS))
+    assert len(rows) == (2 + 27 * len(BACKENDS) if ON_GPU else 1 + 5 * len(BACKENDS))
 
 
 @pytest.mark.skipif(ON_GPU, reason="A GPU runs every row")
@@ -34,7 +34,7 @@ def test_self_check_interprets_nothing_unless_asked(monkeypatch, capsys):
     rows = []
     monkeypatch.setattr(self_check, "_report", lambda _, backend, *x, **kw: rows.append(backend))
     self_check.main([])
-    assert rows == ["xla"] * 27
+    assert rows == ["xla"] * 29
     assert "--full" in capsys.readouterr().out
 
 

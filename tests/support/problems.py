@@ -56,7 +56,7 @@ class Problem:
     def decode(self, backend, *, plan=None, variant=lambda f: f, **options):
         """Returns (out, lse) in NumPy. `plan` holds keywords for the method of that name."""
 
-        def step(q, cache, table, lens, **mask):
+        def step(q, cache, table, lens, mask):
             if plan is not None:
                 lens = self.plan(cache, table, lens, **plan)
                 table = None if plan.get("page_table") else table
@@ -74,7 +74,7 @@ class Problem:
 
         mask = {"key_ranges": as_pair(self.key_ranges), "tree_mask": self.tree_mask}
         mask = {name: x for name, x in mask.items() if x is not None}
-        return jax.device_get(variant(step)(*self.args, **mask))
+        return jax.device_get(variant(step)(*self.args, mask))
 
     def assert_solved(self, out, lse, **options):
         arrays, logits = (self.q, self.keys, self.values, self.table, self.lens), of_logits(options)

@@ -19,7 +19,9 @@ def check_tree(tree_mask: ArrayLike, size: int, q_len: int) -> jax.Array:
             f"tree_mask takes at most {MAX_DRAFTS} drafts for each request, and q has {q_len}. "
             "Prune the tree."
         )
-    tree = checks.flags("tree_mask", tree_mask)
+    tree = checks.booleans(
+        "tree_mask", tree_mask, fix="Convert a matrix of 0 and 1 with .astype(bool)"
+    )
     why = "over the drafts alone, since all see the context"
     checks.shape("tree_mask", tree, (size, q_len, q_len), why=why)
     return tree

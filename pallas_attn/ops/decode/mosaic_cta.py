@@ -196,7 +196,7 @@ class DecodeCta:
             return SelectionMask(self._stream)
         if isinstance(split, _SplitRun):
             unmasked = split.run.unmasked_start, split.run.unmasked_stop
-            return RangeMask(lambda: self._given_mask(split, tokens, layout), unmasked)
+            return RangeMask(self._given_mask(split, tokens, layout), unmasked)
         q_len = self.schedule.batch.q_len
 
         def visible(token: jax.Array | int) -> Mask:
@@ -204,16 +204,11 @@ class DecodeCta:
             return Mask(*keys).clip(split.start, split.stop)
 
         if self.refs.mask is None:
-            causal = visible(tokens)
-            return RangeMask(lambda: causal, unmasked=(visible(q_len - 1).start, visible(0).stop))
-        first_draft = split.kv_len - q_len
-
-        def tree() -> Mask:
-            mask = self._given_mask(split, tokens, layout)
-            return mask._replace(drafts=mask.drafts._replace(first=first_draft))
-
-        unmasked = visible(q_len - 1).start, jnp.minimum(first_draft, split.stop)
-        return RangeMask(tree, unmasked)
+            return RangeMask(visible(tokens), unmasked=(visible(q_len - 1).start, visible(0).stop))
+        tree = self._given_mask(split, tokens, layout)
+        drafts = tree.drafts._replace(first=split.kv_len - q_len)
+        unmasked = visible(q_len - 1).start, jnp.minimum(drafts.first, split.stop)
+        return RangeMask(tree._replace(drafts=drafts), unmasked)
 
     def _given_mask(self, split: Any, tokens: jax.Array, layout: Any) -> Mask:
         """Returns what some of a request's tokens see of a split, by the call's own mask."""

@@ -59,8 +59,11 @@ from pallas_attn.parts.mosaic.mask import RangeMask
 from pallas_attn.parts.mosaic.pages import PageSource
 from pallas_attn.parts.mosaic.registers import PER_ROW
 from pallas_attn.parts.mosaic.ring import Ring, swizzled
+from pallas_attn.parts.mosaic.rows import prefetch_all
 from pallas_attn.parts.mosaic.stream import Stream, Tile, cut_into_slabs
 from pallas_attn.parts.mosaic.tile_scheduler import draw_ticket
+
+_MOST_PREFETCHED_TOKENS = 2**14  # A longer call is not bound by latency.
 
 # What follows a CTA's last split. Only this one has a negative number of tiles.
 _END = PrefillSplit(
@@ -76,7 +79,7 @@ _END = PrefillSplit(
 
 
 def _end(operands: Operands) -> PrefillSplit:
-    return _END if operands.mask is None else _END._replace(run=Run(0, 0, 0, 0, 0))
+    return _END if operands.mask is None else _END._replace(run=Run(0, 0, 0, 0, 0), live=(0, 0))
 
 
 def prefill(
@@ -265,6 +268,7 @@ class _PrefillCta:
             rows = split.first_row, schedule.block_q, schedule.group
             run = runs.find(ranges, *rows, first_key, interpret=self._interpret)
             split = schedule.in_run(split, run)
+            split = split._replace(live=self._live_keys(split))
             load(split, number, step)
             ticket, first_key = lax.cond(
                 run.following > NO_KEY,
@@ -279,6 +283,28 @@ class _PrefillCta:
         announce(number, _end(self.refs))
         splits.close(number + 1)
         self.source.close(steps)
+
+    def _live_keys(self, split: PrefillSplit) -> tuple[jax.Array, jax.Array]:
+        """Widens a run to its tiles' edges, where a query of another block sees that far.
+
+        Under a causal mask or a window, that query lies as many tokens away as the edge does keys.
+        Then the producer need not wait for the tile and clear it.
+        """
+        request, run = split.request, split.run
+        first, last = self.schedule.tokens(request, split.first_row, self.schedule.block_q)
+        end = split.first_key + (split.num_tiles - 1) * self.config.block_kv
+        end += self.config.stored_keys
+
+        def seen_by(token: jax.Array) -> Mask:
+            token = request.q_start + jnp.clip(token, 0, request.q_len - 1)
+            mask = jax.tree.map(lambda ref: ref[token], self.refs.mask)
+            return mask.clip(request.kv_start, request.kv_len)
+
+        left = seen_by(first - (run.start - split.first_key))
+        right = seen_by(last + (end - run.stop))
+        start = jnp.where(left.stop >= run.start, jnp.minimum(left.start, run.start), run.start)
+        stop = jnp.where(right.start <= run.stop, jnp.maximum(right.stop, run.stop), run.stop)
+        return start, stop
 
     def _key_ranges(self, request: Requests, tokens: jax.Array, layout: Any) -> Mask:
         tokens = jnp.maximum(jnp.minimum(tokens, request.q_len - 1) + request.q_start, 0)
@@ -314,6 +340,11 @@ class _PrefillCta:
                 schedule, lengths, in_order, self.results, rank, interpret=self._interpret
             )
 
+        for ref in jax.tree.leaves(self.refs.mask):  # The producer will need them after the plan.
+            if ref.size <= _MOST_PREFETCHED_TOKENS:
+                prefetch = functools.partial(prefetch_all, ref, interpret=self._interpret)
+                pl.when(self.block + lax.axis_index("worker") == 0)(prefetch)
+
         looks_ahead = self.config.looks_ahead
 
         def visit(number: jax.Array, step: jax.Array) -> None:
@@ -323,10 +354,10 @@ class _PrefillCta:
                 if not looks_ahead:
                     return last_work()
                 self.splits.take(number + 1)
-                self._open(self._split(number + 1), number + 1, meanwhile=last_work)
+                self._open(self._split(number + 1), meanwhile=last_work)
 
             def attend() -> None:
-                state = self._attend(split, number, step)
+                state = self._attend(split, step)
                 end_with(lambda: self._store(self._split(number), state))
 
             def skip() -> None:
@@ -351,7 +382,7 @@ class _PrefillCta:
         self.mail.open()
         self._for_each_split(visit)
 
-    def _open(self, split: PrefillSplit, number: jax.Array, **staging: Any) -> Consumer:
+    def _open(self, split: PrefillSplit, **staging: Any) -> Consumer:
         """Returns the consumer of a split. `staging` says how its queries are to be loaded."""
         tokens, rows = locate(self.schedule, split, self._index)
         kind: type[Consumer] = Consumer
@@ -359,15 +390,15 @@ class _PrefillCta:
         if self.config.wide:
             kind = wide.Leader
             fields |= {"mail": self.mail}
-        mask = self._mask(split, tokens) if split.run is None else self._run_mask(split.run, number)
+        mask = self._mask(split, tokens)
         return kind.open(self.options, self.refs, rows, mask=mask, fused=True, **fields, **staging)
 
-    def _attend(self, split: PrefillSplit, number: jax.Array, step: jax.Array) -> State:
+    def _attend(self, split: PrefillSplit, step: jax.Array) -> State:
         count = split.num_tiles
         take_tiles: Any = loops.overlapped if self.config.overlap else loops.in_turn
         if self.config.wide:
             take_tiles = wide.lead
-        consumer = self._open(split, number, is_staged=self.config.looks_ahead)
+        consumer = self._open(split, is_staged=self.config.looks_ahead)
 
         def some_keys() -> State:
             so_far = take_tiles(consumer, self._tiles(split, step), count)
@@ -380,20 +411,14 @@ class _PrefillCta:
 
     def _mask(self, split: PrefillSplit, tokens: jax.Array) -> RangeMask:
         request = split.request
+        by_parts = bool(self.config.alignment)
+        if split.run is not None:
+            unmasked = split.run.unmasked_start, split.run.unmasked_stop
+            return RangeMask(self._key_ranges(request, tokens, PER_ROW), unmasked, by_parts)
         batch = self.schedule.batch
         first, last = self.schedule.tokens(request, split.first_row + self.block * WGMMA_M, WGMMA_M)
         unmasked = batch.visible(request, last)[0], batch.visible(request, first)[1]
-        visible = self._visible(request, tokens)
-        return RangeMask(lambda: visible, unmasked, by_parts=bool(self.config.alignment))
-
-    def _run_mask(self, run: Run, number: jax.Array) -> RangeMask:
-        def visible() -> Mask:
-            split = self._split(number)
-            tokens, _ = locate(self.schedule, split, self._index)
-            return self._key_ranges(split.request, tokens, PER_ROW)
-
-        unmasked = run.unmasked_start, run.unmasked_stop
-        return RangeMask(visible, unmasked, by_parts=bool(self.config.alignment))
+        return RangeMask(self._visible(request, tokens), unmasked, by_parts)
 
     def _visible(self, request: Requests, tokens: jax.Array) -> Mask:
         """Returns the keys that each row sees, as `RangeMask` takes them."""
@@ -459,7 +484,7 @@ class _PrefillCta:
         zero = jnp.int32(0)
         splits.take(zero)
         if looks_ahead:
-            self._open(self._split(zero), zero)
+            self._open(self._split(zero))
         number, steps = lax.while_loop(
             lambda s: self._split(s[0]).num_tiles >= 0, visit, (zero, zero)
         )
@@ -474,11 +499,9 @@ class _PrefillCta:
         return dataclasses.replace(self.source, head=split.head)
 
     def _tiles(self, split: PrefillSplit, step: jax.Array) -> loops.Tiles:
-        """Returns a split's tiles by number. Live keys are those of its run, or its request."""
-        if split.run is None:
-            start, stop = self.schedule.batch.visible(split.request, 0)[0], split.request.kv_len
-        else:
-            start, stop = split.run.start, split.run.stop
+        """Returns a split's tiles by number. A key is live if a query of its request sees it."""
+        request = split.request
+        start, stop = split.live or (self.schedule.batch.visible(request, 0)[0], request.kv_len)
         stride = self.config.block_kv
         size = self.config.stored_keys
         return lambda i: Tile(step + i, split.first_key + i * stride, size, start, stop)

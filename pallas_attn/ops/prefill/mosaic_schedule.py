@@ -48,7 +48,8 @@ class PrefillSplit(NamedTuple):
     part: Any
     parts: Any
     partial: Any  # The number of its partial result. Unused if the item has one part.
-    run: Any = None  # With `key_ranges`, the `Run` whose tiles these are.
+    run: Any = None  # With `key_ranges`, the `Run` whose tiles these are,
+    live: Any = None  # and a range around it in which some query of the request sees each key.
 
 
 class _Entry(NamedTuple):

@@ -23,7 +23,7 @@ _MOST_DEALT_TILES = 32  # For each worker.
 def plan_beforehand(schedule: PrefillSchedule, knows_tiles: bool = True) -> tuple[Plan, bool]:
     """Returns the plan in NumPy, and whether it splits any item.
 
-    Unless the schedule `knows_tiles` of every item, only a single wave is dealt out.
+    Unless the schedule `knows_tiles` of every item, at most two waves are dealt out.
     """
     most_tickets = _MOST_DEALT_TILES * schedule.num_workers
 
@@ -40,7 +40,7 @@ def plan_beforehand(schedule: PrefillSchedule, knows_tiles: bool = True) -> tupl
     splits_any = bool(totals.long_tickets or totals.tail_splits > 1)
     tiles = tiles[: totals.num_tickets]
     is_short = max(totals.num_tickets, tiles.sum()) <= most_tickets
-    if not (is_short if knows_tiles else totals.num_tickets <= schedule.num_workers):
+    if not (is_short if knows_tiles else totals.num_tickets <= 2 * schedule.num_workers):
         return Plan(table), splits_any
     costs = (tiles + _START_AND_END).tolist()
     return Plan(table, _successors(costs, schedule.num_workers)), splits_any

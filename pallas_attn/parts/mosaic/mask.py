@@ -24,35 +24,32 @@ class RangeMask:
     """Each row sees one range of keys.
 
     Attributes:
-      visible: Returns each row's mask, whose start is None if it is always 0. Only the tiles
-        that need it call this, so a mask that is read from memory takes no registers meanwhile.
+      visible: Each row's mask. Its start is None if it is always 0.
       unmasked: A range of keys that all rows see. Tiles within it need no mask.
       by_parts: Whether each edge is masked only in those parts of a tile that it crosses. That
         pays where most tiles cross one.
     """
 
-    visible: Callable[[], Mask]
+    visible: Mask
     unmasked: tuple[jax.Array, jax.Array]
     by_parts: bool = False
 
     def apply(self, tile: Tile, logits: jax.Array, layout: Any) -> jax.Array:
         """Returns the logits, with -inf for hidden keys."""
-
-        def hide(origin: jax.Array, x: jax.Array, **no_edge: None) -> jax.Array:
-            return _hide(origin, layout, self.visible()._replace(**no_edge), x)
-
         if not self.by_parts:
-            is_cut = tile.reaches_outside(*self.unmasked)
-            return _only_if(is_cut, functools.partial(hide, tile.origin), logits)
+            hide = functools.partial(_hide, tile.origin, layout, self.visible)
+            return _only_if(tile.reaches_outside(*self.unmasked), hide, logits)
 
+        left = self.visible._replace(stop=None)
+        right = self.visible._replace(start=None)
         parts = []
         for first in range(0, logits.shape[1], _PART_KEYS):
             origin = tile.origin + first
-            left, right = (functools.partial(hide, origin, **{x: None}) for x in ("stop", "start"))
+            hide = functools.partial(_hide, origin, layout)
             part = logits[:, first : first + _PART_KEYS]
-            part = _only_if(origin < self.unmasked[0], left, part)
+            part = _only_if(origin < self.unmasked[0], functools.partial(hide, left), part)
             is_cut = origin + part.shape[1] > self.unmasked[1]
-            parts.append(_only_if(is_cut, right, part))
+            parts.append(_only_if(is_cut, functools.partial(hide, right), part))
         return jnp.concatenate(parts, axis=1)
 
 
