@@ -355,7 +355,7 @@ _MASKS: list[Case] = [
         replace(case, quantized=dtype, columns=("ours", "backend=triton"))
         for case in (
             _even(64, 4096, **_FP8),
-            Decode(lens=log_normal(48, 4096), **_FP8, **_GPT_OSS | {"page_size": 64}),
+            replace(Decode(lens=log_normal(48, 4096), **_FP8, **_GPT_OSS), page_size=64),
             Prefill(requests=((2048, 8192),), **_FP8, **_LLAMA),
             _latent(32, *[4096] * 64, **_FP8),
         )

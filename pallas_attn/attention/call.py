@@ -27,7 +27,6 @@ class Keywords(TypedDict, total=False):
     """The keywords that every attention function takes, for its overloads."""
 
     window: int | None
-    key_ranges: KeyRanges | None
     scale: ArrayLike | None
     soft_cap: float | None
     sinks: ArrayLike | None

@@ -24,7 +24,7 @@ CASES = {
     "heads_first_group_5": case([70, 400], heads=(10, 2), layout="heads_first", page_size=128),
     "interleaved_group_7": case([130, 64], heads=(14, 2), layout="interleaved", q_len=3),
     "group_71": case([200], heads=(71, 1), call={"num_splits": 2, "sinks": sinks(71)}),
-    "rows_over_two_blocks": case([90, 4], heads=(16, 1), q_len=5, head_dim=128, page_size=32),
+    "two_consumers": case([90, 4], heads=(16, 1), q_len=5, head_dim=128, page_size=32),
     "pages_of_784": case([800], head_dim=128, page_size=784, window=150, q_len=8),
     "window_planned": case([700, 30], window=333, q_len=4, page_size=64, call={"plan": {}}),
     "cap_and_scale": case([150, 9], dtype=FP16, call={"soft_cap": 5.0, "scale": 0.3}),

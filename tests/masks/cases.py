@@ -85,6 +85,10 @@ def _drawn_cases():
     ):
         shape = {"kind": _KINDS[i], "causal": False, "window": window}
         yield f"both_sides_{window}", drawn(make_prefill, form, [*requests[:5], (40, 20)], **shape)
+    for head_dim, heads in ((64, (16, 2)), (128, (6, 2))):
+        shape = {"head_dim": head_dim, "heads": heads, "q_len": 50}
+        yield f"tall_tree_{head_dim}", case(tree_decode, lens, (1, 49), window=300, **shape)
+        yield f"tall_ranges_{head_dim}", case(ranged_decode, "scattered", lens, **shape)
     for q_len in (9, 64):
         yield f"chain_{q_len}", drawn(make_problem, lens, kind=_KINDS[1], q_len=q_len, window=900)
 

@@ -20,6 +20,7 @@ from pallas_attn.ops.decode.schedule import DecodeSchedule, Tables
 
 
 class _DecodeKeywords(call.Keywords, total=False):
+    key_ranges: call.KeyRanges | None
     tree_mask: ArrayLike | None
     num_splits: int | None
     split_size: int | None

@@ -19,7 +19,7 @@ Shared memory, of 227 KiB: two stages each of K and V take 64 KiB, or 128 for 16
 A converter adds 64 KiB of tiles, or up to 128 with overlap. Q takes up to 32. A latent of 576 takes
 136 to 144 for two stages and up to 72 for Q, and a head of 512 takes 128 for one stage. A CTA that
 needs under 114 is padded to that, so that no second one joins it. A group's queries take up to 32
-more, and with two consumers its tiles up to 128.
+more. Over 64 rows may get two consumers, whose tiles take up to 128.
 
 Registers, of 512: 256 each for the consumer and producer, or with a converter 256, 80 and 168. See
 `mosaic_config` for a wide CTA's, and for two consumers.
@@ -151,6 +151,7 @@ def _attend(
         if config.merge_starts_early(row_blocks):  # Only now, since the merge reads the lengths.
             let_next_kernel_start(interpret=options.target.interpret)
         q_smem, group_q_smem, swaps, mail, buffers, _ = scratch
+        stream = Stream(slabs, buffers, shares_tiles=config.num_consumers > 1)
         kind: Any = DecodeCta
         if group:
             kind = functools.partial(GroupCta, group_config=group, group_q_smem=group_q_smem)
@@ -162,7 +163,7 @@ def _attend(
             refs=refs,
             tables=tables,
             results=results,
-            source=_open_source(options, config, refs, Stream(slabs, buffers)),
+            source=_open_source(options, config, refs, stream),
             q_smem=group_q_smem.at[0] if q_smem is None else q_smem,
             swaps=swaps,
             mail=mail,

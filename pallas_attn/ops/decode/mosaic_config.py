@@ -82,7 +82,7 @@ class MosaicDecodeConfig:
 
     @property
     def num_consumers(self) -> int:
-        """The warpgroups that attend to each tile. Only a group's queries get two."""
+        """The warpgroups that attend to each tile. Each has 64 of the rows."""
         return ceil_div(self.block_q, WGMMA_M)
 
     def merge_starts_early(self, row_blocks: int) -> bool:
@@ -116,6 +116,7 @@ def choose(options: Options, operands: Operands) -> MosaicDecodeConfig:
     rows = splitting.group_rows(options, operands)
     if operands.selection is None:
         return choose_paged(spec, rows)
+    rows = min(rows, WGMMA_M)
     if spec.value_dim == WIDE_VALUES:  # A wide CTA leaves its producer no registers to gather in.
         rows = min(rows, _most_swapped_rows(spec))
     config = choose_paged(spec, rows)
@@ -132,7 +133,7 @@ def choose_sharing(options: Options, operands: Operands) -> SharingConfig:
     own = choose(options, operands)
     group = choose_paged(spec, WGMMA_M)
     rows = operands.q.shape[0] * splitting.group_rows(options, operands)
-    if rows > 2 * WGMMA_M and spec.head_dim <= 128 and not needs_converter(spec):
+    if rows > 2 * WGMMA_M and _fits_two_consumers(spec):
         # On 128 requests with one prefix, a second consumer gains 21%, and the longer tile 16%.
         own = dataclasses.replace(own, block_kv=128)
         return SharingConfig(own, dataclasses.replace(own, block_q=2 * WGMMA_M), one_launch=True)
@@ -153,6 +154,8 @@ def choose_paged(spec: CacheSpec, rows: int) -> MosaicDecodeConfig:
     keys = min(2 ** (keys.bit_length() - 1), 256)
     if rows <= _MOST_SWAPPED_ROWS:
         return MosaicDecodeConfig(block_q=8 * ceil_div(rows, 8), block_kv=keys, quantized=quantized)
+    if rows > WGMMA_M and _fits_two_consumers(spec):
+        return MosaicDecodeConfig(block_q=2 * WGMMA_M, block_kv=128, quantized=False)
     # Only bytes arrive faster than 64 rows take them. On 200 x 200000 keys, overlap gains 4%, and
     # the fused exponent that comes with it 5%.
     overlap = quantized and spec.head_dim <= 128 and not spec.is_latent
@@ -171,6 +174,10 @@ def next_starts_early(options: Options, operands: Operands) -> bool:
     With several blocks of rows, attention that starts beside a merge loses 1 to 3%.
     """
     return splitting.group_rows(options, operands) <= WGMMA_M
+
+
+def _fits_two_consumers(spec: CacheSpec) -> bool:
+    return spec.head_dim <= 128 and not needs_converter(spec)
 
 
 def _most_swapped_rows(spec: CacheSpec) -> int:

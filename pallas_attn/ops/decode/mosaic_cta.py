@@ -20,8 +20,10 @@ from pallas_attn.ops.decode.mosaic_config import MosaicDecodeConfig
 from pallas_attn.ops.decode.schedule import DecodeSchedule, DecodeSplit
 from pallas_attn.ops.decode.split_list import SplitList
 from pallas_attn.parts.mosaic import epilogue, loops, registers, runs, swap_ab, wide
+from pallas_attn.parts.mosaic.config import WGMMA_M
 from pallas_attn.parts.mosaic.consumer import Consumer, SoFar
 from pallas_attn.parts.mosaic.converter import convert
+from pallas_attn.parts.mosaic.launch import ROLE
 from pallas_attn.parts.mosaic.mask import RangeMask, SelectionMask, TileMask
 from pallas_attn.parts.mosaic.pages import PageSource
 from pallas_attn.parts.mosaic.rows import prefetch_rows, read_in_each_warp
@@ -113,7 +115,7 @@ class DecodeCta:
         tokens, rows = self._rows(layout.reduce(1))
 
         def attend(split: DecodeSplit, step: jax.Array) -> None:
-            queries = Queries(self.refs.q.at[split.request], rows, self.q_smem)
+            queries = Queries(self.refs.q.at[split.request], rows, self._own_q_smem)
             mask = self._mask(split, tokens, layout.reduce(1))
             state = self._attend(self.config, queries, mask, split, step)
             self._store(split, state, tokens, rows, layout)
@@ -170,11 +172,19 @@ class DecodeCta:
         return self.num_q_heads // self.options.spec.num_kv_heads
 
     def _rows(self, layout: Any) -> tuple[jax.Array, jax.Array]:
-        """Returns the token of each of this CTA's rows, and its row in a request, or -1."""
+        """Returns the token of each of this consumer's rows, and its row in a request, or -1."""
         block_q = self.config.block_q
-        return self._locate(
-            registers.iota((block_q,), 0, layout) + lax.axis_index("rows") * block_q
-        )
+        index = registers.iota((min(block_q, WGMMA_M),), 0, layout)
+        index += lax.axis_index("rows") * block_q
+        if self.config.num_consumers > 1:
+            index += lax.axis_index(ROLE) * WGMMA_M
+        return self._locate(index)
+
+    @property
+    def _own_q_smem(self) -> Any:
+        if self.config.num_consumers == 1:
+            return self.q_smem
+        return self.q_smem.at[pl.ds(lax.axis_index(ROLE) * WGMMA_M, WGMMA_M)]
 
     def _locate(self, index: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns the same for any of the rows that a request has for this KV head."""

@@ -22,10 +22,12 @@ class _PrefillKeywords(call.Keywords, total=False):
     kv_lens: ArrayLike | None
     kv_starts: ArrayLike | None
     causal: bool
+    key_ranges: call.KeyRanges | None
 
 
 class _PagedKeywords(call.Keywords, total=False):
     causal: bool
+    key_ranges: call.KeyRanges | None
     layer: ArrayLike | None
 
 

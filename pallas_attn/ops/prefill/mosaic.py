@@ -411,7 +411,7 @@ class _PrefillCta:
 
     def _mask(self, split: PrefillSplit, tokens: jax.Array) -> RangeMask:
         request = split.request
-        by_parts = bool(self.config.alignment)
+        by_parts = bool(self.config.alignment) and not self.config.overlap
         if split.run is not None:
             unmasked = split.run.unmasked_start, split.run.unmasked_stop
             return RangeMask(self._key_ranges(request, tokens, PER_ROW), unmasked, by_parts)

@@ -165,8 +165,7 @@ def choose(options: Options, operands: Operands, batch: PrefillBatch) -> MosaicP
     elif options.soft_cap:
         config = _CAPPED[spec.head_dim]
     elif spec.head_dim <= 128 and operands.mask is not None:
-        # Items may have any number of tiles. This gains 10 to 20% on short ones, and costs long
-        # ones at most 1%.
+        # An item may have any number of tiles, and this gains 10 to 20% on those with few.
         config = dataclasses.replace(_PLAIN[spec.head_dim], alignment=16, looks_ahead=True)
     elif spec.head_dim <= 128 and batch.width is not None and batch.width <= _MOST_SHORT_WINDOW:
         group = operands.q.shape[-2] // spec.num_kv_heads
