@@ -10,7 +10,7 @@ import inspect
 import operator
 from typing import Any, Literal
 
-Part = Literal["mosaic", "interpreter", "triton", "rocm"]
+Part = Literal["mosaic", "interpreter", "triton", "rocm", "partitioning"]
 
 # For each module, its names. The keywords that a function must take follow it, after colons.
 NAMES: dict[Part, dict[str, str]] = {
@@ -72,6 +72,7 @@ NAMES: dict[Part, dict[str, str]] = {
         """,
     },
     "rocm": {"triton.backends.amd.compiler": "HIPBackend.make_llir"},
+    "partitioning": {"jax.experimental.custom_partitioning": "custom_partitioning.def_partition"},
 }
 
 

@@ -14,8 +14,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental.custom_partitioning import custom_partitioning
 from jax.interpreters import mlir
+
+from pallas_attn.core import needs
 
 Labels = tuple[str, ...]
 
@@ -47,7 +48,11 @@ def applies(context: Any) -> bool:
     axes = module.axis_context
     if not isinstance(axes, mlir.ShardingContext) or axes.num_devices == 1:
         return False
-    if module.lowering_parameters.for_export or len(context.tokens_in):
+    if (
+        module.lowering_parameters.for_export
+        or len(context.tokens_in)
+        or needs.missing("partitioning")
+    ):
         return False
     is_power_of_two = axes.num_devices.bit_count() == 1
     has_shardy = jax.config.values.get("jax_use_shardy_partitioner", True)
@@ -60,6 +65,8 @@ def lower(context: Any, operands: Sequence[Any], local: Callable[..., Any], labe
     `custom_partitioning` enters only here. In a jaxpr, it would keep any program from being lowered
     for an abstract mesh, since it asks for devices. It only counts them, so one stands in for all.
     """
+    from jax.experimental.custom_partitioning import custom_partitioning
+
     inputs, outputs = context.avals_in, context.avals_out
     by_letter = dict(zip("".join(labels), (n for x in inputs for n in x.shape), strict=True))
     result_labels = [labels[0][: x.ndim] for x in outputs]

@@ -1,7 +1,8 @@
 """Compiles each of Mosaic's configs for an H100 with no GPU: `python -m tests.compile.mosaic`.
 
 It fails on a spill, a serialised WGMMA, an in-place kernel that XLA has fused, a launch too many,
-or too much scratch. It also plants a spill and a fusion, and fails if it would miss them.
+too much scratch, or a gathered batch. It also plants a spill and a fusion, and fails if it would
+miss them.
 
 It needs jax-cuda13-plugin and jax-cuda13-pjrt at JAX's version, and nvidia-cuda-nvcc. It is not a
 pytest module because it sets up JAX's environment before importing it.
@@ -120,6 +121,23 @@ def scratch_faults():
     return faults
 
 
+def sharding_faults():
+    """Holds dense prefill on four GPUs to one shard's rows each, with no exchange."""
+    gpus = topologies.get_topology_desc(
+        platform="cuda", target_config=H100_CONFIG, topology="1x1x4"
+    )
+    mesh = jax.make_mesh(
+        (2, 2), ("x", "y"), (jax.sharding.AxisType.Auto,) * 2, devices=gpus.devices
+    )
+    by_batch_and_head = jax.NamedSharding(mesh, jax.P("x", None, "y"))
+    function, args = call_shapes.prefill(512, (8, 2), 64)
+    args = [call_shapes.spec(x.shape, x.dtype, sharding=by_batch_and_head) for x in args]
+    with backends.tracing_for(H100):
+        hlo = compile_with_log(jax.jit(function).lower(*args))[0].as_text()
+    is_sharded = re.search(r"= bf16\[2048,64\].*mosaic_gpu", hlo) and "all-gather" not in hlo
+    return [] if is_sharded else ["A sharded dense batch was gathered."]
+
+
 def notices_a_spill():
     """Leaves a consumer too few registers for its accumulators."""
     starved = call_shapes.variant("mosaic", registers=Registers(consumer=160, producer=40))
@@ -155,6 +173,8 @@ def main():
         print(row, *faults, sep="\n  ", flush=True)
         failed |= bool(faults)
     if is_whole and any("KDA prefill" in name for name in calls) and (faults := scratch_faults()):
+        sys.exit("\n".join(faults))
+    if is_whole and not args.only and (faults := sharding_faults()):
         sys.exit("\n".join(faults))
     if not notices_a_spill():
         sys.exit("The check missed a planted spill.")

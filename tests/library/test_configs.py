@@ -67,7 +67,7 @@ def test_a_config_that_would_hang_or_be_wrong_is_refused(family, changes, says):
     ("heads", "head_dim", "layout", "early_starts"),
     [
         ((8, 2), 64, "NHD", 2),
-        ((128, 1), 64, "NHD", 1),
+        ((128, 1), 256, "NHD", 1),
         ((64, 1), (576, 512), "latent", 2),
         ((128, 1), (576, 512), "latent", 0),
     ],
@@ -81,7 +81,7 @@ def test_several_row_blocks_hold_later_launches_back(heads, head_dim, layout, ea
 
 def test_the_compile_check_reaches_every_prefill_config():
     tables = prefill_rule._PLAIN, prefill_rule._CAPPED, prefill_rule._CONVERTED
-    tables += prefill_rule._LATENT, prefill_rule._LATENT_FP8
+    tables += prefill_rule._LATENT, prefill_rule._LATENT_QUANTIZED
     reached = {
         config for _, config in cases.by_config("prefill") | cases.by_config("latent prefill")
     }

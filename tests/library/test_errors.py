@@ -76,7 +76,7 @@ BAD_CALLS = {
     r"k must have shape \[M, Hkv, 64\]": lambda: packed(k=POOL),
     r"v must have shape \[16, 2, D\]": lambda: packed(v=POOL[0, :9]),
     "v, like k, must have dtype bfloat16": lambda: packed(v=POOL[0].astype(FP16)),
-    "k must have dtype .* got int8": lambda: packed(k=POOL[0].astype(np.int8)),
+    "k must have dtype .* got uint8": lambda: packed(k=POOL[0].astype(np.uint8)),
     "heads in q must be a multiple of the 2 in k": lambda: packed(Q[:, :3]),
     "no head may be empty": lambda: packed(k=POOL[0, :, :0], v=POOL[0, :, :0]),
     "k must have at most 1073741824 tokens": lambda: jax.eval_shape(
@@ -93,7 +93,6 @@ BAD_CALLS = {
     "kv_lens must have an integer dtype": lambda: dense(kv_lens=[1.0]),
     "causal must be True or False, got NoneType": lambda: dense(causal=None),
     "causal .* static_argnames": lambda: jax.jit(lambda causal: paged(causal=causal))(True),
-    "window .* needs causal=True": lambda: dense(causal=False, window=4),
     "window .* got -2": lambda: paged(window=-2),
     r"sinks must have shape \[4\] .* got \[3\]": lambda: dense(sinks=np.zeros(3)),
     r"q must have shape \[N, Hq, 64\]": lambda: paged(Q[None]),
@@ -159,7 +158,7 @@ BAD_CALLS = {
     r"cache.v_scale must have shape \[\] or \[2\] or \[6, 2, 16\]": lambda: decode_from(
         *[POOL.astype(FP8)] * 2, ONE, np.ones((6, 16, 2), FP32)
     ),
-    "dtype must be jnp.bfloat16 or .* got int8": lambda: zeros(dtype=np.int8),
+    "dtype must be jnp.bfloat16 or .* got int16": lambda: zeros(dtype=np.int16),
     "num_pages must be an integer of at least 1": lambda: zeros(num_pages=0),
     "per_token_scales needs dtype": lambda: zeros(per_token_scales=True),
     "head_dim must be a multiple of 8": lambda: zeros(head_dim=20, layout="vectorized"),

@@ -4,10 +4,13 @@ import jax
 import pytest
 
 from tests.masks.cases import CASES, GPU_CASES
-from tests.support.machine import leaving_to_gpu
+from tests.support.machine import leaving_mosaic_to_gpu
+
+_SLOW = "prefill_dense_wild", "prefill_packed_chunks", "prefill_both_sides", "decode_chunks"
+_SLOW += ("tree_planned",)
 
 
-@pytest.mark.parametrize("name", leaving_to_gpu(CASES))
+@leaving_mosaic_to_gpu(CASES, *_SLOW)
 def test_matches_oracle(backend, name):
     make, call = CASES[name]
     make().check(backend, variant=jax.jit, **call)

@@ -16,6 +16,8 @@ from tests.prefill.problems import make_prefill
 from tests.support.machine import compiled_backends, mosaic_on_gpu
 from tests.support.problems import (
     BF16,
+    E5M2,
+    FP16,
     FP32,
     INT8,
     as_float,
@@ -41,6 +43,16 @@ def test_an_int8_ramp_takes_its_scale(backend):
 
 
 @compiled_backends
+@pytest.mark.parametrize("dtype", [INT8, E5M2])
+def test_every_quantised_number_is_read_exactly(backend, dtype):
+    """Each is a channel of the only value, and so of the output."""
+    values = np.arange(256, dtype=np.uint8).view(dtype).astype(FP32)
+    kind = {"scales": "none", "quantized": dtype, "dtype": FP16, "v": lambda *_: values}
+    out, _ = make_problem([1], head_dim=256, **kind).decode(backend)
+    np.testing.assert_array_equal(FP32(out[0, 0, 0]), values)
+
+
+@compiled_backends
 def test_a_window_in_a_tree_counts_by_depth(backend):
     """Four keys come first. Drafts 0, 1 and 2 are roots, and 3 is a child of 0."""
     tree = np.eye(4, dtype=bool)
@@ -63,10 +75,12 @@ def test_a_chain_as_a_tree_and_causal_ranges_are_the_causal_mask(backend):
 
 @mosaic_on_gpu
 @pytest.mark.usefixtures("eager_sharing")
-def test_a_tree_hides_a_draft_that_lies_in_shared_pages(backend):
-    """The first draft is the last key of a tile. It is no ancestor of the second."""
-    problem = make_shared([385] * 4, [(range(4), 384)], q_len=2, head_dim=128, page_size=64)
-    problem = problem.replace(tree_mask=np.tile(np.eye(2, dtype=bool), (4, 1, 1)))
+@pytest.mark.parametrize("tree", [[[1, 0], [0, 1]], [[0]]], ids=str)
+def test_a_tree_hides_a_draft_that_lies_in_shared_pages(backend, tree):
+    """The first draft is the last key of a tile, and the last draft does not see it."""
+    shape = {"q_len": len(tree), "head_dim": 128, "page_size": 64}
+    problem = make_shared([383 + len(tree)] * 4, [(range(4), 384)], **shape)
+    problem = problem.replace(tree_mask=np.tile(np.array(tree, bool), (4, 1, 1)))
     problem.check(backend, plan={"page_table": True})
 
 

@@ -50,6 +50,16 @@ mosaic_on_gpu = pytest.mark.parametrize("backend", leaving_to_gpu(BACKENDS, *_MO
 mosaic_kernel_on_gpu = pytest.mark.parametrize("kernel", leaving_to_gpu(KERNELS, *_MOSAIC))
 
 
+def leaving_mosaic_to_gpu(cases, *slow):
+    """Pairs each `backend` with each `name`. With no GPU, Mosaic skips the given cases."""
+    pairs = [
+        pytest.param(x, name, marks=[pytest.mark.gpu] * (x == "mosaic" and name in slow))
+        for x in BACKENDS
+        for name in cases
+    ]
+    return pytest.mark.parametrize(("backend", "name"), pairs)
+
+
 def beyond_mosaic(backend, reason):
     """Expects Mosaic to refuse a call with the given words, and any other back end to serve it."""
     if backend == "mosaic":

@@ -149,12 +149,14 @@ def paged_decode(
     chosen = backends.choose("paged_decode", backend, options.target, reasons)
     call.warn_of_float32(chosen, options, q)
 
+    # A plan for one token may share that token's own key, which a tree could hide.
+    has_groups = plans.has_groups(plan) and (tree_mask is None or q_len > 1)
     if not q.size:
         out = jnp.zeros((*q.shape[:-1], spec.value_dim), q.dtype)
         lse = jnp.zeros(q.shape[:-1], jnp.float32)
     elif chosen == "xla":
         out, lse = call.run(xla.decode, (options, split_size), q, operands, lens)
-    elif plans.has_groups(plan) and sharing.can_share(
+    elif has_groups and sharing.can_share(
         configs := RULES[chosen].choose_sharing(options, operands), options, operands
     ):
         configs = backends.configure(backend, configs)

@@ -195,11 +195,14 @@ class PrefixSearch:
         return min(self.table_width * self.page_size, MAX_TOKENS)
 
     def _shareable(self, kv_len: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Returns the tiles that a request can share. One that overruns the table has none."""
+        """Returns the tiles that a request can share. One that overruns the table has none.
+
+        Of several new tokens it shares none, since a tree may hide any of them.
+        """
         batch = self.batch
         kv_len = jnp.where(within(kv_len, 0, self._capacity + 1), kv_len, 0)
         start, _ = masks.visible_keys(kv_len, batch.q_len, batch.q_len - 1, batch.window)
-        stop = jnp.maximum(kv_len - batch.q_len, 0)  # A tree may hide any of the new tokens.
+        stop = kv_len if batch.q_len == 1 else jnp.maximum(kv_len - batch.q_len, 0)
         return cdiv(start, batch.block_kv), lax.div(stop, batch.block_kv)
 
     def _page(self, at: Stages, pages: Any, row: Any, key: jax.Array, stop_tile: Any) -> jax.Array:
