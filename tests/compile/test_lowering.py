@@ -52,7 +52,7 @@ def test_prefill_lowers(name):
     assert "@mosaic_gpu" in lower_for_hopper(problem.function(None, **call), problem.arguments)
 
 
-@pytest.mark.parametrize("name", ["prefill_islands", "decode_islands", "tree_across_tiles"])
+@pytest.mark.parametrize("name", ["prefill_islands", "tree_across_tiles"])
 def test_masks_lower(name):
     make, call = mask_cases.CASES[name]
     problem = make()

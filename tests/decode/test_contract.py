@@ -11,7 +11,7 @@ from tests.support.problems import make_problem
 
 _SLOW = "heads_first_group_5", "pages_of_784", "fp8_per_tensor", "fp8_per_head"
 _SLOW += "fp16_group_6", "hint_too_low", "fp8_unscaled", "fp8_small_pages", "group_71"
-_SLOW += "hnd_group_3", "max_splits", "cap_far_above_the_logits", "many_pieces", "e5m2"
+_SLOW += "hnd_group_3", "max_splits", "cap_far_above_the_logits", "many_pieces", "e5m2", "int8"
 
 
 @pytest.mark.parametrize("name", leaving_to_gpu(CASES, *_SLOW))

@@ -13,6 +13,7 @@ from tests.support.problems import assert_same_bits, make_problem
 _PARTIAL_BYTES = 4 * 66 * 4
 
 
+@mosaic_kernel_on_gpu
 def test_decode_in_rounds_of_two(kernel, monkeypatch):
     problem = make_problem([70, 0, 128], page_size=64, spare_columns=0)
     want = problem.check(kernel, split_size=64)

@@ -4,7 +4,12 @@ import jax
 import pytest
 
 from tests.decode.sharing_cases import BEYOND_MOSAIC, CASES, GPU_CASES, make_shared
-from tests.support.machine import beyond_mosaic, leaving_to_gpu, mosaic_kernel_on_gpu
+from tests.support.machine import (
+    beyond_mosaic,
+    leaving_mosaic_to_gpu,
+    leaving_to_gpu,
+    mosaic_kernel_on_gpu,
+)
 
 pytestmark = pytest.mark.usefixtures("eager_sharing")
 
@@ -18,7 +23,7 @@ def check(backend, problem, call):
 _EVERYWHERE = "two_consumers", "latent"
 
 
-@pytest.mark.parametrize("name", _EVERYWHERE)
+@leaving_mosaic_to_gpu(_EVERYWHERE, "latent")
 def test_matches_oracle(backend, name):
     check(backend, *CASES[name])
 

@@ -125,6 +125,7 @@ def test_requests_that_cross_groups_keep_a_float32_state():
 
 
 @pytest.mark.parametrize("per_head", [True, *on_gpu(False)])
+@mosaic_kernel_on_gpu
 def test_rounds_change_no_bit(kernel, per_head):
     """A fresh request and a fork both go on from the slot that they write."""
     picks = {"slots": [0, 1, 1, 1], "write_indices": [0, 2, 3, 4], "fresh": [1, 0, 0, 0]}

@@ -34,7 +34,6 @@ def test_a_window_without_a_causal_mask_has_two_sides(backend):
     assert as_float(problem.run(backend)[0])[:, 0, 0].tolist() == [1.5, 2, 3, 3.5]
 
 
-@mosaic_on_gpu
 def test_an_int8_ramp_takes_its_scale(backend):
     stored = np.broadcast_to(np.arange(1, 17, dtype=INT8)[:, None, None], (1, 16, 1, 64))
     cache = pa.PagedKVCache(stored, stored, v_scale=np.array(0.5, FP32))

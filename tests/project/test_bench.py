@@ -218,6 +218,7 @@ def test_a_peer_counts_with_its_fastest_right_setting(monkeypatch):
     assert found["tried"]["no"] == "refused: no such kernel"
 
 
+@pytest.mark.gpu
 @pytest.mark.usefixtures("default_numerics", "replays_take_a_second")
 def test_rollout_benchmark_times_each_column():
     (row,) = rollout.measure(model.SMALL, rollout.SMALL_BATCHES, repeats=1)

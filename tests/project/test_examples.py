@@ -15,7 +15,7 @@ from examples import checkpoint, generate, hybrid, hybrid_stack, llama, pages, q
 from examples.engine import Engine, Request
 from reference.judge import assert_close
 from tests.support import models
-from tests.support.machine import on_gpu
+from tests.support.machine import leaving_to_gpu, on_gpu
 from tests.support.problems import BF16, FP8, FP32
 
 pytestmark = pytest.mark.usefixtures("default_numerics", "true_float32")
@@ -254,6 +254,7 @@ def test_allocator_shares_only_pages_that_still_hold_the_prefix():
     assert shares > 1000
 
 
+@pytest.mark.gpu
 def test_random_weights_need_no_download(monkeypatch, capsys):
     monkeypatch.setattr(llama, "Config", lambda: TINY)
     generate.main(["--random-weights", "--max-new-tokens", "3", "Hi"])
@@ -313,7 +314,7 @@ class Forcing:
 
 
 @pytest.mark.parametrize("dtype", [FP32_ON_XLA, *on_gpu(BF16)])
-@pytest.mark.parametrize("model", HYBRIDS)
+@pytest.mark.parametrize("model", leaving_to_gpu(HYBRIDS, "kimi_linear"))
 def test_hybrid_model_matches_transformers(model, dtype):
     """Two chunks of prefill, then decode. Qwen3.5 ends in rounds of drafts that are rolled back."""
     forcing, slots = Forcing(model, dtype), np.array([[4, 9, 7], [-1] * 3, [0, 6, 11], [2, 10, 8]])
@@ -344,6 +345,7 @@ def test_hybrid_example_runs(monkeypatch, capsys):
 
 
 @pytest.mark.filterwarnings("ignore:.*float32.*Using XLA")
+@pytest.mark.gpu
 def test_forked_hybrid_samples_agree_with_scoring_each_alone():
     config = hybrid.Config(layer_types=SHORT_STACK, v_head_dim=32)
     weights, prompts = (

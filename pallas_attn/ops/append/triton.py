@@ -171,11 +171,11 @@ def _token_scales(rows: tl.tensor, to: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _quantize(rows: tl.tensor, to: tl.constexpr) -> tl.tensor:
     """Returns the bytes of `rule.quantize`."""
-    saturated = tl.minimum(tl.maximum(rows, to.least), to.largest)
     if to.mantissa_bits == 0:
+        saturated = tl.minimum(tl.maximum(rows, to.least), to.largest)
         stored = tl.where(rows != rows, 0, _in_steps(saturated, 0))
     else:
-        size = tl.abs(saturated)
+        size = tl.minimum(tl.abs(rows), to.largest)
         bits = size.to(tl.int32, bitcast=True)
         dropped: tl.constexpr = 23 - to.mantissa_bits
         rounded = (bits + ((1 << (dropped - 1)) - 1) + (bits >> dropped & 1)) >> dropped

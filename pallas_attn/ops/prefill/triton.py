@@ -13,7 +13,7 @@ allots the registers.
 """
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -43,6 +43,15 @@ class _PrefillKernel:
     def halvings(self) -> int:
         """The steps of a binary search among the requests and the one that follows them."""
         return self.batch.size.bit_length()
+
+
+class _Rows(NamedTuple):
+    """A block's rows of q, or -1 for any that are not to be written."""
+
+    rows: Any
+    tokens: Any
+    live: Any
+    extent: Any  # The tokens up to the next request's first.
 
 
 def prefill(
@@ -101,12 +110,9 @@ def attend_rows(inputs: tl.tuple, results: Results, static: tl.constexpr) -> Non
     last_token = tl.minimum((first_row + block_q - 1) // group, request.q_len - 1)
     rows = (request.q_start + tokens) * attention.num_q_heads + head * group + own % group
     live = tokens < request.q_len
-    queries = tl.where(live, rows, -1)
-    rows = tl.where(tokens < extent, rows, -1)
-    source = keys.open_source(call, request.source, head, attention)
-    bad = request.kv_len < 0
-    fill = nan_where((index == static.batch.size) & bad, 0.0)
     if attention.has_key_ranges:
+        source = keys.open_source(call, request.source, head, attention)
+        queries = tl.where(live, rows, -1)
         of_batch = tl.where(live, request.q_start + tokens, -1)
         visible = masks.read_ranges(call.mask, of_batch, Range(request.kv_start, request.kv_len))
         first_key = first_row * 0
@@ -114,35 +120,45 @@ def attend_rows(inputs: tl.tuple, results: Results, static: tl.constexpr) -> Non
             run = masks.find_run(visible, first_key)
             span = Range(run.start, run.stop)
             unmasked = Range(run.unmasked_start, run.unmasked_stop)
+            bad = request.kv_len < 0
             state = attend(call, source, queries, span, visible, unmasked, bad, attention)
-            in_run = tl.where(masks.holds(run, visible), rows, -1)
-            _store(call, results, in_run, live, fill, state, attention)
+            in_run = _Rows(tl.where(masks.holds(run, visible), rows, -1), tokens, live, extent)
+            _store(call, results, state, in_run, request, index, static)
             first_key = run.following
     else:
         first = _visible(request, first_token, static)
         last = _visible(request, last_token, static)
-        span = Range(first.start, tl.where(first_token <= last_token, last.stop, 0))
-        visible = _visible(request, tl.minimum(tokens, last_token), static)
-        unmasked = Range(last.start, first.stop)
-        state = attend(call, source, queries, span, visible, unmasked, bad, attention)
-        _store(call, results, rows, live, fill, state, attention)
+        state = attend(
+            call,
+            keys.open_source(call, request.source, head, attention),
+            tl.where(live, rows, -1),
+            Range(first.start, tl.where(first_token <= last_token, last.stop, 0)),
+            _visible(request, tl.minimum(tokens, last_token), static),
+            Range(last.start, first.stop),
+            request.kv_len < 0,
+            attention,
+        )
+        _store(call, results, state, _Rows(rows, tokens, live, extent), request, index, static)
 
 
 @triton.jit
 def _store(
     call: Operands,
     results: Results,
-    rows: tl.tensor,
-    live: tl.tensor,
-    fill: tl.tensor,
     state: State,
-    attention: tl.constexpr,
+    block: _Rows,
+    request: Requests,
+    index: tl.tensor,
+    static: tl.constexpr,
 ) -> None:
-    """Finishes the rows that are not negative. Those that are not `live` get `fill`."""
-    out, lse = epilogue.finish(state, call.sinks, rows, attention.num_q_heads)
-    out = tl.where(live[:, None], out, fill)
+    """Finishes the rows of request number `index`, and fills the padding that follows them."""
+    attention: tl.constexpr = static.attention
+    out, lse = epilogue.finish(state, call.sinks, block.rows, attention.num_q_heads)
+    fill = nan_where((index == static.batch.size) & (request.kv_len < 0), 0.0)
+    rows = tl.where(block.tokens < block.extent, block.rows, -1)
+    out = tl.where(block.live[:, None], out, fill)
     epilogue.store_rows(results.out, rows, 0, out, attention.v.channels)
-    epilogue.store_rows(results.lse, rows, 0, tl.where(live, lse, fill - INF), 1)
+    epilogue.store_rows(results.lse, rows, 0, tl.where(block.live, lse, fill - INF), 1)
 
 
 @triton.jit
