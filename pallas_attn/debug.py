@@ -1,13 +1,13 @@
 """Checks on array values. They read arrays back to the host, so they are for debugging."""
 
-from typing import Any
+import itertools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from pallas_attn.attention import masks
+from pallas_attn.attention import call, masks
 from pallas_attn.cache.pools import Cache, describe
 from pallas_attn.cache.states import SlotArguments, check_drafts
 from pallas_attn.core import checks
@@ -33,13 +33,14 @@ def check_page_table(
     q_len: int = 1,
     cu_q_lens: ArrayLike | None = None,
     window: int | None = None,
-    key_ranges: tuple[ArrayLike, ArrayLike] | None = None,
+    key_ranges: call.KeyRanges | None = None,
 ) -> None:
     """Raises `ValueError` if attention would need a page that the table does not give it.
 
     It finds negative lengths, lengths past the table and page ids outside the pool. Entries
     past a length, left of the window or outside `key_ranges` may hold anything. For
-    `paged_prefill`, pass its `cu_q_lens` in place of `q_len`.
+    `paged_prefill`, pass its `cu_q_lens` in place of `q_len`. Either decides the shape of
+    `key_ranges`.
 
     >>> import jax.numpy as jnp, pallas_attn as pa
     >>> cache = pa.PagedKVCache.zeros(4, 16, 1, 64, jnp.bfloat16)
@@ -58,18 +59,24 @@ def check_page_table(
         )
     q_len = checks.count("q_len", q_len)
     window = checks.optional_count("window", window)
-    q_lens = np.full_like(lens, q_len)
+    offsets = np.arange(len(table) + 1) * q_len
+    tokens: list[checks.Axes] = [(len(table), q_len)]
+    if q_len == 1:
+        tokens.append((len(table),))
     if cu_q_lens is not None:
         if q_len != 1:
             raise ValueError("q_len and cu_q_lens each count the new tokens. Pass only one.")
-        q_lens = np.diff(_on_host("cu_q_lens", cu_q_lens, (len(table) + 1,)))
+        offsets = _on_host("cu_q_lens", cu_q_lens, (len(table) + 1,))
+        tokens = [("N",)]
+    q_lens = np.diff(offsets)
     with jax.ensure_compile_time_eval():
+        mask = call.check_key_ranges(key_ranges, window, *tokens)
         first = np.asarray(masks.first_key(jnp.asarray(lens), jnp.asarray(q_lens), window))
     starts = np.arange(table.shape[1]) * spec.page_size
     live = (starts + spec.page_size > first[:, None]) & (starts < lens[:, None])
     live &= q_lens[:, None] > 0
-    if key_ranges is not None:
-        live &= _pages_in(key_ranges, q_lens, lens, starts, spec.page_size)
+    if mask is not None:
+        live &= _pages_in(mask, offsets, lens, starts, spec.page_size)
     for row, column in np.argwhere(live & ((table < 0) | (table >= spec.num_pages))):
         raise ValueError(
             f"page_table[{row}, {column}] is {table[row, column]}, but kv_lens[{row}] = "
@@ -78,20 +85,17 @@ def check_page_table(
 
 
 def _pages_in(
-    key_ranges: Any, q_lens: np.ndarray, lens: np.ndarray, page_starts: np.ndarray, page_size: int
+    mask: masks.Mask, offsets: np.ndarray, lens: np.ndarray, page_starts: np.ndarray, page_size: int
 ) -> np.ndarray:
     """Says which entries of the table hold a key of some query's range."""
-    starts, stops = (_on_host("key_ranges", x).ravel() for x in key_ranges)
-    requests = np.repeat(np.arange(len(lens)), q_lens)
-    if min(len(starts), len(stops)) < len(requests):
-        raise ValueError(
-            f"key_ranges must have a start and a stop for each of the {len(requests)} new tokens, "
-            f"got {len(starts)} and {len(stops)}. Pass the call's q_len or cu_q_lens too."
-        )
+    starts = _on_host("key_ranges", mask.start).ravel()
+    stops = _on_host("key_ranges", mask.stop).ravel()
+    _check_offsets("cu_q_lens", offsets, min(len(starts), len(stops)))
     needed = np.zeros((len(lens), len(page_starts)), bool)
-    for request, start, stop in zip(requests, starts, stops, strict=False):
-        ends = np.minimum(page_starts + page_size, min(stop, lens[request]))
-        needed[request] |= np.maximum(page_starts, start) < ends
+    for request, (first, end) in enumerate(itertools.pairwise(offsets)):
+        page_stops = np.minimum(page_starts + page_size, lens[request])
+        for start, stop in zip(starts[first:end], stops[first:end], strict=True):
+            needed[request] |= np.maximum(page_starts, start) < np.minimum(page_stops, stop)
     return needed
 
 
@@ -108,11 +112,15 @@ def check_offsets(offsets: ArrayLike, num_tokens: int) -> None:
     """
     offsets = _on_host("offsets", offsets, ("B + 1",))
     num_tokens = checks.count("num_tokens", _on_host("num_tokens", num_tokens, ()).item(), least=0)
+    _check_offsets("offsets", offsets, num_tokens)
+
+
+def _check_offsets(name: str, offsets: np.ndarray, num_tokens: int) -> None:
     if not len(offsets) or offsets[0]:
-        raise ValueError(f"offsets must start with 0, got {offsets[:3].tolist()}.")
+        raise ValueError(f"{name} must start with 0, got {offsets[:3].tolist()}.")
     for i in np.flatnonzero((np.diff(offsets) < 0) | (offsets[1:] > num_tokens)):
         raise ValueError(
-            f"offsets[{i + 1}] is {offsets[i + 1]}, but must be in [{offsets[i]}, {num_tokens}]. "
+            f"{name}[{i + 1}] is {offsets[i + 1]}, but must be in [{offsets[i]}, {num_tokens}]. "
             "Pad offsets by repeating the last."
         )
 

@@ -166,8 +166,8 @@ def check_sinks(sinks: ArrayLike | None, q: jax.Array) -> jax.Array | None:
     return sinks
 
 
-def check_key_ranges(key_ranges: Any, q: jax.Array, window: int | None) -> Mask | None:
-    """Returns the mask of `q [..., Hq, D]` that `key_ranges` spells, or None."""
+def check_key_ranges(key_ranges: Any, window: int | None, *forms: checks.Axes) -> Mask | None:
+    """Returns the mask that `key_ranges` spells, or None. `forms` are the query tokens' shapes."""
     if key_ranges is None:
         return None
     if window is not None:
@@ -178,13 +178,13 @@ def check_key_ranges(key_ranges: Any, q: jax.Array, window: int | None) -> Mask 
     if not isinstance(key_ranges, tuple | list) or len(key_ranges) != 2:
         raise ValueError(
             f"key_ranges must be a pair (starts, stops), got {type(key_ranges).__name__}. Each is "
-            f"an array of shape {list(q.shape[:-2])}."
+            f"an array of shape [{', '.join(map(str, forms[0]))}]."
         )
     why = "one for each query token; see jnp.broadcast_to"
     starts, stops = key_ranges
     return Mask(
-        checks.integers("The starts of key_ranges", starts, q.shape[:-2], why=why),
-        checks.integers("The stops of key_ranges", stops, q.shape[:-2], why=why),
+        checks.integers("The starts of key_ranges", starts, *forms, why=why),
+        checks.integers("The stops of key_ranges", stops, *forms, why=why),
     )
 
 

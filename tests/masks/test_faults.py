@@ -111,6 +111,21 @@ def test_check_page_table_passes_pages_outside_the_ranges():
         check(key_ranges=([[16, 47]], [[32, 99]]))
 
 
+@pytest.mark.parametrize(
+    ("tokens", "starts"),
+    [
+        ({}, [0, 16]),
+        ({"q_len": 2}, [[0, 0], [0, 16]]),
+        ({"cu_q_lens": [0, 3, 4]}, [0, 0, 0, 16, 16]),
+    ],
+)
+def test_check_page_table_gives_each_request_its_own_ranges(tokens, starts):
+    ranges = np.array(starts), np.array(starts) + 4
+    pa.check_page_table(calls.CACHE, [[0, -1], [2, 1]], [20, 22], key_ranges=ranges, **tokens)
+    with pytest.raises(ValueError, match=r"page_table\[1, 1\] is -1"):
+        pa.check_page_table(calls.CACHE, [[0, 1], [2, -1]], [20, 22], key_ranges=ranges, **tokens)
+
+
 def test_new_masks_never_recompile_and_work_under_scan_and_x64():
     problem = make_problem([70, 9], q_len=3)
     traces = []
@@ -158,7 +173,12 @@ def test_runs_cover_the_seen_keys_and_no_other_and_each_query_once(kind):
 
 _RANGES = np.zeros(2, int), np.ones(2, int)
 _TREE = np.ones((2, 1, 1), bool)
+_check_table = functools.partial(pa.check_page_table, calls.CACHE, [[0], [1]], [9, 9])
 BAD_CALLS = {
+    r"shape \[2, 1\] or \[2\]": lambda: _check_table(key_ranges=(np.eye(2, dtype=int),) * 2),
+    r"pair .* shape \[N\]": lambda: _check_table(key_ranges=_RANGES[0], cu_q_lens=[0, 1, 2]),
+    r"cu_q_lens\[2\] is 3": lambda: _check_table(key_ranges=_RANGES, cu_q_lens=[0, 1, 3]),
+    "Leave window out": lambda: _check_table(key_ranges=_RANGES, window=4),
     "key_ranges and window": lambda: calls.packed(key_ranges=_RANGES, window=4),
     r"key_ranges must be a pair .* shape \[2\]": lambda: calls.paged(key_ranges=np.array(_RANGES)),
     r"starts of key_ranges must have shape \[1, 2\]": lambda: calls.dense(key_ranges=_RANGES),

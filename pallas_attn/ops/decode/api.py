@@ -202,7 +202,7 @@ def _mask(
             "Pass page_table and kv_lens in its place."
         )
     if tree_mask is None:
-        return call.check_key_ranges(key_ranges, q, window)
+        return call.check_key_ranges(key_ranges, window, q.shape[:-2])
     tree = masking.check_tree(tree_mask, len(q), math.prod(q.shape[1:-2]))
     return boundary.call(masking.of_tree, window, tree, lens)
 

@@ -132,7 +132,7 @@ def prefill(
         return_lse=return_lse,
         layer=None,
     )
-    operands = operands._replace(mask=call.check_key_ranges(key_ranges, q, window))
+    operands = operands._replace(mask=call.check_key_ranges(key_ranges, window, q.shape[:-2]))
     causal = checks.switch("causal", causal)
     reasons = backends.ask(RULES, options, operands)
     chosen = backends.choose("prefill", backend, options.target, reasons)
@@ -227,7 +227,7 @@ def paged_prefill(
         return_lse=return_lse,
         layer=layer,
     )
-    operands = operands._replace(mask=call.check_key_ranges(key_ranges, q, window))
+    operands = operands._replace(mask=call.check_key_ranges(key_ranges, window, q.shape[:-2]))
     causal = checks.switch("causal", causal)
     reasons = backends.ask(RULES, options, operands)
     chosen = backends.choose("paged_prefill", backend, options.target, reasons)
