@@ -345,7 +345,6 @@ def test_hybrid_example_runs(monkeypatch, capsys):
 
 
 @pytest.mark.filterwarnings("ignore:.*float32.*Using XLA")
-@pytest.mark.gpu
 def test_forked_hybrid_samples_agree_with_scoring_each_alone():
     config = hybrid.Config(layer_types=SHORT_STACK, v_head_dim=32)
     weights, prompts = (
