@@ -1,7 +1,7 @@
 """The self-check's rows for the caches and attention."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -87,7 +87,7 @@ def checks() -> Iterator[Check]:
     )
     yield _attention("paged_decode, vectorized", pa.paged_decode, args, want)
 
-    yield from _mask_checks(table, slots, np.array([k, v]))
+    yield from _mask_checks(table, slots, np.array([k, v]), tokens)
     yield from _latent_checks(table, slots)
 
     long = rng.normal(size=(2, sum(_LONG_LENS), _KV_HEADS, _HEAD_DIM)).astype(jnp.bfloat16)
@@ -105,7 +105,9 @@ def checks() -> Iterator[Check]:
     yield from _rollout_checks()
 
 
-def _mask_checks(table: np.ndarray, slots: np.ndarray, new: np.ndarray) -> Iterator[Check]:
+def _mask_checks(
+    table: np.ndarray, slots: np.ndarray, new: np.ndarray, read: Callable[[Any], np.ndarray]
+) -> Iterator[Check]:
     """The first request's last tokens see ranges with gaps between them, or are a tree."""
     rng = np.random.default_rng(0)
     length = _LENS[0]
@@ -115,7 +117,7 @@ def _mask_checks(table: np.ndarray, slots: np.ndarray, new: np.ndarray) -> Itera
         shape = (table.size, _PAGE_SIZE, _KV_HEADS, _HEAD_DIM)
         cache = pa.PagedKVCache.zeros(*shape, dtype, per_token_scales=True)
         cache = pa.append_kv(cache, new[0], new[1], slots, backend="xla")
-        return (cache, table[:1], np.array([length])), np.array(pa.read_kv(cache, slots[:length]))
+        return (cache, table[:1], np.array([length])), read(cache)[:, :length]
 
     batch, tokens = filled(jnp.int8)
     starts, stops = np.array([[200, 0, 9, 5], [length, 70, 9, 6]])
