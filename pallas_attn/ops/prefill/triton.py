@@ -110,7 +110,7 @@ def attend_rows(inputs: tl.tuple, results: Results, static: tl.constexpr) -> Non
     last_token = tl.minimum((first_row + block_q - 1) // group, request.q_len - 1)
     rows = (request.q_start + tokens) * attention.num_q_heads + head * group + own % group
     live = tokens < request.q_len
-    if attention.has_key_ranges:
+    if attention.has_key_ranges:  # Sharing more of these two paths cost the second 6%.
         source = keys.open_source(call, request.source, head, attention)
         queries = tl.where(live, rows, -1)
         of_batch = tl.where(live, request.q_start + tokens, -1)
