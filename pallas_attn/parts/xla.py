@@ -15,13 +15,14 @@ from pallas_attn.attention.call import Operands, Options
 from pallas_attn.attention.masks import NO_KEY, Mask
 from pallas_attn.cache.access import in_pool, read_tokens
 from pallas_attn.cache.layouts import CacheSpec
-from pallas_attn.core.integers import within
+from pallas_attn.core.integers import cdiv, within
 
 _MAX_BLOCK = 2048
 _GROUP_ELEMENTS = 2**24  # In a group's block of keys or of scores: 64 MiB of float32.
 
-# Each request's next key, the state so far, and the Kahan compensation of its `row_sum`.
-_Carry = tuple[jax.Array, softmax.State, jax.Array]
+# The state so far, and the Kahan compensation of its `row_sum`.
+_Carry = tuple[softmax.State, jax.Array]
+_AddBlock = Callable[[jax.Array, _Carry], _Carry]  # It takes each request's first key of the block.
 
 
 def block_size(spec: CacheSpec, rows: int, max_elements: int) -> int:
@@ -51,8 +52,9 @@ def attend(
 ) -> tuple[jax.Array, jax.Array]:
     """Returns the output and the log-sum-exp of `q [b, t, Hq, D]`.
 
-    The mask's fields broadcast to `[b, t]`. `slots_of` says where the cache holds keys `[b, s]`. A
-    key on no page makes its request's rows NaN, unless it comes from a selection, which skips it.
+    The mask's fields broadcast to `[b, t]`. Unless the caller gave it, its ranges leave no gaps and
+    neither end falls along t. `slots_of` says where the cache holds keys `[b, s]`. A key on no page
+    makes its request's rows NaN, unless it comes from a selection, which skips it.
     """
     spec = options.spec
     shape = q.shape[:-1]
@@ -60,18 +62,16 @@ def attend(
     q = q.reshape(*rows, -1).astype(jnp.float32)
     scale, gain = _split_scale(options, operands)
     by_key = jax.tree.map(lambda x: x[..., None], mask)
+    has_gaps = operands.mask is not None
+    last = mask.stop.max(axis=1, keepdims=True)
 
     def weigh(difference: jax.Array) -> jax.Array:
         return softmax.exp(difference * gain)
 
-    def first_seen(key: ArrayLike) -> jax.Array:
-        starts = jnp.maximum(mask.start, key)
-        return jnp.where(starts < mask.stop, starts, NO_KEY).min(axis=1, keepdims=True)
-
     def read_block(origin: jax.Array) -> softmax.State:
         keys = origin + jnp.arange(block)
         seen = by_key.sees(keys[:, None])
-        live = seen.any(axis=1)
+        live = seen.any(axis=1) if has_gaps else keys < last
         slots = slots_of(keys)
         found = in_pool(spec, slots)
         if operands.selection is not None:
@@ -85,27 +85,48 @@ def attend(
         acc = jnp.einsum("bthgs,bshd->bthgd", weights, v, precision=lax.Precision.HIGHEST)
         bad_page = (live & ~found).any(axis=1)[:, None, None, None]
         for layer in operands.layer:
-            bad_page |= ~within(layer, 0, spec.num_layers or 0) & (origin < NO_KEY)[..., None, None]
+            bad_page |= ~within(layer, 0, spec.num_layers or 0) & (origin < last)[..., None, None]
         row_sum = jnp.where(bad_page, jnp.nan, weights.sum(axis=-1))
         return softmax.State(acc, row_max, row_sum)
 
-    def add_block(carry: _Carry) -> _Carry:
-        origin, state, compensation = carry
+    def add_block(origin: jax.Array, carry: _Carry) -> _Carry:
+        state, compensation = carry
         part = read_block(origin)
         total = softmax.combine([state, part], weigh=weigh)
         kept, added = (weigh(x.row_max - total.row_max) for x in (state, part))
         gained = total.row_sum - state.row_sum * kept
-        compensation = compensation * kept + (part.row_sum * added - gained)
-        return first_seen(origin + block), total, compensation
+        return total, compensation * kept + (part.row_sum * added - gained)
 
-    start = first_seen(0), softmax.empty((*rows, spec.value_dim)), jnp.zeros(rows, jnp.float32)
-    _, state, compensation = lax.while_loop(lambda x: (x[0] < NO_KEY).any(), add_block, start)
+    walk = _seen_blocks if has_gaps else _every_block
+    start = softmax.empty((*rows, spec.value_dim)), jnp.zeros(rows, jnp.float32)
+    state, compensation = walk(mask, block, add_block, start)
     sinks = None if operands.sinks is None else operands.sinks.reshape(rows[2:])
     row_max = jnp.where(state.row_max == softmax.NO_LOGIT, state.row_max, state.row_max * gain)
     out, lse = softmax.finish(
         softmax.State(state.acc, row_max, state.row_sum + compensation), sinks
     )
     return out.reshape(*shape, -1).astype(operands.q.dtype), lse.reshape(shape)
+
+
+def _every_block(mask: Mask, block: int, add_block: _AddBlock, start: _Carry) -> _Carry:
+    """Walks keys with no gaps. If XLA can count the steps, a GPU need not wait for its host."""
+    first = mask.start[:, :1]
+    steps = cdiv(jnp.maximum(mask.stop[:, -1:] - first, 0).max(), block)
+    return lax.fori_loop(0, steps, lambda i, carry: add_block(first + i * block, carry), start)
+
+
+def _seen_blocks(mask: Mask, block: int, add_block: _AddBlock, start: _Carry) -> _Carry:
+    """Jumps the gaps between ranges."""
+
+    def first_seen(key: ArrayLike) -> jax.Array:
+        starts = jnp.maximum(mask.start, key)
+        return jnp.where(starts < mask.stop, starts, NO_KEY).min(axis=1, keepdims=True)
+
+    def step(state: tuple[jax.Array, _Carry]) -> tuple[jax.Array, _Carry]:
+        origin, carry = state
+        return first_seen(origin + block), add_block(origin, carry)
+
+    return lax.while_loop(lambda x: (x[0] < NO_KEY).any(), step, (first_seen(0), start))[1]
 
 
 def _split_scale(options: Options, operands: Operands) -> tuple[ArrayLike, ArrayLike]:

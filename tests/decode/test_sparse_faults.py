@@ -142,3 +142,10 @@ def test_split_size_gives_the_same_bits_in_a_large_batch(backend, head_dim, scal
     problem = make_sparse([3000], 1300, request_ids=[0] * 150, head_dim=head_dim, scales=scales)
     together = problem.run(backend, split_size=128)
     assert_same_bits(problem.only(77).check(backend, split_size=128), [x[77:78] for x in together])
+
+
+def test_xla_can_count_the_blocks_of_a_selection():
+    """On a GPU, each turn of any other loop waits for the host, which nearly doubles the time."""
+    problem = make_sparse([300], 2100, request_ids=[0])
+    program = jax.jit(problem.function("xla")).lower(*problem.args).compile().as_text()
+    assert program.count("known_trip_count") == program.count(" while(") > 0
