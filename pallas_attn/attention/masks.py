@@ -106,6 +106,20 @@ def find_run(least: Callable[..., tuple[jax.Array, ...]], first: jax.Array) -> R
     return lax.while_loop(lambda run: run.following <= run.stop, extend, seed)
 
 
+def narrow_run(least: Callable[..., tuple[jax.Array, ...]], run: Run) -> Run:
+    """Returns a run as a few of its block's queries have it. `least` goes over those alone."""
+
+    def of_members(mask: Mask) -> tuple[jax.Array, ...]:
+        start, stop, _ = _with_empty_last(mask)
+        belongs = run.holds(mask)
+        lows = (jnp.where(belongs, x, NO_KEY) for x in (start, stop))
+        highs = (jnp.where(belongs, -x, 0) for x in (start, stop))
+        return *lows, *highs
+
+    start, least_stop, greatest_start, stop = least(of_members)
+    return Run(start, -stop, -greatest_start, least_stop, run.following)
+
+
 def visible_keys(
     kv_len: jax.Array, q_len: jax.Array | int, token: jax.Array | int, window: int | None
 ) -> tuple[jax.Array, jax.Array]:

@@ -24,6 +24,10 @@ CASES = {
         ranged_prefill, "wild", "dense", [(9, 150), (0, 9)], kv_starts=[20, 0], heads=(2, 1)
     ),
     "prefill_packed_chunks": case(ranged_prefill, "chunks", "packed", [(20, 210), 3]),
+    # Its requests are so many that Mosaic's kernel has a second program, for short ranges.
+    "prefill_one_head": case(
+        ranged_prefill, "both sides", "packed", [(140, 268), *[0] * 20], heads=(1, 1)
+    ),
     "prefill_both_sides": case(make_prefill, "packed", [(30, 200), (9, 4)], causal=False, window=9),
     "decode_islands": case(
         ranged_decode, "islands", [400, 0], q_len=4, page_size=64, call={"sinks": sinks(4)}

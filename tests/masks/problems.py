@@ -27,6 +27,8 @@ def _wild(rng, p, n):
 RANGES = {
     "causal": lambda rng, p, n: (0 * p, p + 1),
     "window": lambda rng, p, n: (p - 99, p + 1),
+    "window of 128": lambda rng, p, n: (p - 127, p + 1),
+    "both sides": lambda rng, p, n: (p - 64, p + 65),
     "chunks": lambda rng, p, n: (p // 200 * 200, p + 1),
     "blocks": lambda rng, p, n: (0 * p, (p // 32 + 1) * 32),
     "reversed": lambda rng, p, n: (p[::-1] - 150, 0 * p + n - 40),

@@ -284,10 +284,11 @@ class DecodeCta:
         whole = split._replace(kv_len=kv_len, start=origin + split.start, stop=stop)
         ranges = functools.partial(self._given_mask, whole)
         rows = lax.axis_index("rows") * self.config.block_q, self.config.block_q, self._group
+        least = runs.least_over_rows(ranges, *rows, interpret=self.options.target.interpret)
 
         def visit(state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             first_key, step = state
-            run = runs.find(ranges, *rows, first_key, interpret=self.options.target.interpret)
+            run = masks.find_run(least, first_key)
             in_run = _SplitRun(
                 split.request, kv_len, run.start, run.stop, split.partial, whole, run
             )

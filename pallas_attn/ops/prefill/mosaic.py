@@ -13,7 +13,8 @@ Timeline: one to three consumers, of 64 query rows each, share every tile of key
 
 They meet at rings, whose writer signals `filled` and awaits `freed`: those of the tiles, and one
 for the splits. `parts.mosaic.loops` shows how a consumer also overlaps its own steps. Values of
-512 channels take one consumer and its follower: see `parts.mosaic.wide`.
+512 channels take one consumer and its follower: see `parts.mosaic.wide`. Under `key_ranges`, the
+kernel may hold several such programs, and runs one: see `mosaic_ranges`.
 
 Shared memory, of 227 KiB: 128 KiB of K and V tiles, or 96 to 192 with a cap, a short window or a
 converter, and 8 KiB of Q for each consumer and 64 channels. Keys of 192 take 160, and a latent 120
@@ -23,11 +24,13 @@ Registers, of 512: 128 to 256 for each consumer and 32 to 80 for the producer. S
 """
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn.attention.call import Operands, Options, Results, operand_dtype
@@ -37,16 +40,15 @@ from pallas_attn.ops.prefill.mosaic_config import MosaicPrefillConfig, most_item
 from pallas_attn.ops.prefill.mosaic_cta import PrefillCta, end_marker
 from pallas_attn.ops.prefill.mosaic_merge import merge_partials
 from pallas_attn.ops.prefill.mosaic_plan import tabulate
+from pallas_attn.ops.prefill.mosaic_ranges import choose_by_sample, prefetch_ranges
 from pallas_attn.ops.prefill.mosaic_schedule import MIN_SPLIT_TILES, Plan, PrefillSchedule
+from pallas_attn.ops.prefill.mosaic_source import declare_source
 from pallas_attn.ops.prefill.mosaic_static import plan_beforehand
 from pallas_attn.ops.prefill.requests import Lengths, PrefillBatch
-from pallas_attn.parts.mosaic import contiguous, pages, wide
+from pallas_attn.parts.mosaic import wide
 from pallas_attn.parts.mosaic.config import WGMMA_M
-from pallas_attn.parts.mosaic.contiguous import ContiguousSource
 from pallas_attn.parts.mosaic.launch import ROLE, launch_in_place, run_roles
-from pallas_attn.parts.mosaic.pages import PageSource
 from pallas_attn.parts.mosaic.ring import Ring, swizzled
-from pallas_attn.parts.mosaic.stream import Stream, cut_into_slabs
 
 
 def prefill(
@@ -103,60 +105,42 @@ def _attend(
     plan: Plan,
 ) -> tuple[Results, jax.Array]:
     spec = options.spec
-    cache = pages.as_copied(spec, operands.cache)
-    paged = operands.page_table is not None
     aligned = lengths.cu_q_lens is None and max(schedule.batch.max_kv_len, 1) % 8 == 0
-    needs_views = not (paged or aligned or options.target.interpret)
-    if not paged:
-        spec = contiguous.cut_into_copies(spec, config.stored_keys, aligned=aligned)
-    alignment = config.alignment if paged else None  # Contiguous keys need only one copy.
-    slabs = cut_into_slabs(spec, wide=config.wide)
-    buffers = pages.declare(
-        spec,
-        cache,
-        slabs,
-        config.stored_keys,
-        num_stages=config.num_stages,
-        converted_stages=config.converted_stages,
-        consumers=config.num_consumers,
-        alignment=alignment,
-    )
-    if needs_views:
-        cache, buffers = contiguous.add_views(spec, cache, slabs, buffers)
-
-    def open_source(refs: Operands, buffers: Any) -> PageSource:
-        layer = tuple(ref[()] for ref in refs.layer)
-        buffers, views = contiguous.take_views(buffers) if needs_views else (buffers, None)
-        stream = Stream(
-            slabs,
-            buffers,
-            shares_tiles=not config.wide,
-            alignment=alignment,
-            spare_keys=config.stored_keys - config.block_kv,
-        )
-        head: Any = None  # Each split has its own.
-        fields = spec, refs.cache, refs.page_table, layer, head, stream
-        return PageSource(*fields) if paged else ContiguousSource(*fields, views=views)
+    configs = config, *config.for_short_ranges
+    sources = {x: declare_source(options, operands, x, aligned=aligned) for x in configs}
+    interpret = options.target.interpret
 
     def prefill(inputs: Any, outputs: Any, scratch: Any) -> None:
         refs, lengths_gmem, fixed_plan = inputs
         results, counting_plan = outputs
         q_smem, buffers, splits, mail = scratch
-        cta = PrefillCta(
-            options=options,
-            config=config,
-            schedule=schedule,
-            refs=refs,
-            lengths_gmem=lengths_gmem,
-            plan_gmem=fixed_plan or counting_plan,
-            results=results,
-            source=open_source(refs, buffers),
-            q_smem=q_smem,
-            splits=splits,
-            mail=mail,
-            block=0 if config.wide else lax.axis_index(ROLE),
-        )
-        run_roles(cta, config.registers)
+
+        def run(config: MosaicPrefillConfig, buffers: Any) -> None:
+            cta = PrefillCta(
+                options=options,
+                config=config,
+                schedule=dataclasses.replace(schedule, block_kv=config.block_kv),
+                refs=refs,
+                lengths_gmem=lengths_gmem,
+                plan_gmem=fixed_plan or counting_plan,
+                results=results,
+                source=sources[config].open(refs, buffers),
+                q_smem=q_smem,
+                splits=splits,
+                mail=mail,
+                block=0 if config.wide else lax.axis_index(ROLE),
+            )
+            run_roles(cta, config.registers)
+
+        def allocate_and_run(config: MosaicPrefillConfig) -> None:
+            body = functools.partial(run, config)
+            pl.run_scoped(body, sources[config].buffers, collective_axes=ROLE)
+
+        prefetch_ranges(refs.mask, interpret=interpret)
+        if not config.for_short_ranges:
+            return run(config, buffers)
+        choice = choose_by_sample(configs, refs.mask, schedule.group, interpret=interpret)
+        lax.switch(choice, [functools.partial(allocate_and_run, x) for x in configs])
 
     q = operands.q.reshape(-1, spec.head_dim)
     partial_rows = (schedule.num_partials, schedule.block_q) if schedule.may_split else None
@@ -168,11 +152,11 @@ def _attend(
     fixed_plan, counting_plan = (None, plan) if plan.successors is None else (plan, None)
     results, counting_plan = launch_in_place(
         prefill,
-        (operands._replace(q=q, cache=cache), lengths, fixed_plan),
+        (operands._replace(q=q, cache=sources[config].cache), lengths, fixed_plan),
         (jax.tree.map(lambda x: lax.empty(x.shape, x.dtype), results), counting_plan),
         scratch=(
             swizzled((config.num_consumers, WGMMA_M, spec.head_dim), q_dtype),
-            buffers,
+            None if config.for_short_ranges else sources[config].buffers,  # Or each its own.
             Ring.declare(splits, consumers=num_roles - 1),
             wide.Mail.declare(config.block_kv, q_dtype) if config.wide else None,
         ),

@@ -28,6 +28,8 @@ class MosaicPrefillConfig:
       converted_stages: The tiles that shared memory holds behind a converter.
       alignment: If given, an item's tiles start at its first key, rounded down to such a multiple.
       looks_ahead: Whether a consumer loads an item's queries while it stores the item before.
+      skips_tiles: Under `key_ranges`, whether a consumer takes only the tiles that its rows see.
+      for_short_ranges: Configs with other tiles, which the kernel takes if they suit the ranges.
     """
 
     num_consumers: int
@@ -38,6 +40,8 @@ class MosaicPrefillConfig:
     converted_stages: int = 2
     alignment: int | None = None
     looks_ahead: bool = False
+    skips_tiles: bool = False
+    for_short_ranges: tuple["MosaicPrefillConfig", ...] = ()
 
     def __post_init__(self) -> None:
         self.registers.check(self.num_consumers)
@@ -49,6 +53,8 @@ class MosaicPrefillConfig:
             raise ValueError("overlap holds two tiles of V, so num_stages must be at least 2.")
         if self.looks_ahead and self.registers.converter is not None:
             raise ValueError("looks_ahead keeps no scale for each row, so it takes no converter.")
+        if any(_cta_of(other) != _cta_of(self) for other in self.for_short_ranges):
+            raise ValueError("for_short_ranges must keep the warpgroups and looks_ahead.")
 
     @property
     def block_q(self) -> int:
@@ -64,6 +70,10 @@ class MosaicPrefillConfig:
     def wide(self) -> bool:
         """Whether a follower takes half of the consumer's output."""
         return self.registers.follower is not None
+
+
+def _cta_of(config: MosaicPrefillConfig) -> tuple[int, Registers, bool]:
+    return config.num_consumers, config.registers, config.looks_ahead
 
 
 _THREE_CONSUMERS = Registers(consumer=160, producer=32)
@@ -101,7 +111,7 @@ _PLAIN = {
     512: dataclasses.replace(_WIDE, num_stages=1),
 }
 
-_MOST_SHORT_WINDOW = 1024
+MOST_SHORT_WINDOW = 1024
 
 # The cap's two formulas need the registers of a third consumer.
 _CAPPED = _PLAIN | {
@@ -158,6 +168,7 @@ def unsupported(options: Options, operands: Operands) -> str | None:
 def choose(options: Options, operands: Operands, batch: PrefillBatch) -> MosaicPrefillConfig:
     """Returns the config of a call on `q [N, Hq, D]`."""
     spec = options.spec
+    group = operands.q.shape[-2] // spec.num_kv_heads
     if spec.is_latent:
         config = (_LATENT_QUANTIZED if spec.is_quantized else _LATENT)[spec.value_dim]
     elif needs_converter(spec):
@@ -165,14 +176,15 @@ def choose(options: Options, operands: Operands, batch: PrefillBatch) -> MosaicP
     elif options.soft_cap:
         config = _CAPPED[spec.head_dim]
     elif spec.head_dim <= 128 and operands.mask is not None:
-        # An item may have any number of tiles, and this gains 10 to 20% on those with few.
-        config = dataclasses.replace(_PLAIN[spec.head_dim], alignment=16, looks_ahead=True)
-    elif spec.head_dim <= 128 and batch.width is not None and batch.width <= _MOST_SHORT_WINDOW:
-        group = operands.q.shape[-2] // spec.num_kv_heads
+        config = _for_ranges(spec.head_dim, group)
+    elif spec.head_dim <= 128 and batch.width is not None and batch.width <= MOST_SHORT_WINDOW:
         config = _for_short_window(spec.head_dim, batch.width, group)
     else:
         config = _PLAIN[spec.head_dim]
-    if most_items(config, options, operands, batch) > 2 * options.target.num_sms:
+    waves = most_items(config, options, operands, batch) / options.target.num_sms
+    if waves <= 3:  # Sampling the ranges takes 1.5 us, which so short a call would not win back.
+        config = dataclasses.replace(config, for_short_ranges=())
+    if waves > 2:
         return config
     # A deep ring hides the start of an item. At the start of a launch it delays the queries.
     return dataclasses.replace(config, num_stages=min(config.num_stages, 2))
@@ -183,6 +195,18 @@ def _with_converter(options: Options) -> MosaicPrefillConfig:
     if spec.is_quantized or spec.head_dim > 128:
         return _CONVERTED[spec.head_dim]
     return _REGROUPED_FOR_THREE if spec.head_dim == 64 and not options.soft_cap else _REGROUPED
+
+
+def _for_ranges(head_dim: int, group: int) -> MosaicPrefillConfig:
+    """An item may have any number of tiles, and this gains 10 to 20% on those with few."""
+    config = dataclasses.replace(_PLAIN[head_dim], alignment=16, looks_ahead=True)
+    # Only with one head in a group are the consumers' tokens far enough apart to skip tiles.
+    config = dataclasses.replace(config, skips_tiles=group == 1)
+    if head_dim > 64:
+        return config
+    in_turn = dataclasses.replace(config, overlap=False)
+    larger = tuple(dataclasses.replace(in_turn, block_kv=size, num_stages=3) for size in (160, 192))
+    return dataclasses.replace(config, for_short_ranges=(in_turn,) if group == 1 else larger)
 
 
 def _for_short_window(head_dim: int, window: int, group: int) -> MosaicPrefillConfig:

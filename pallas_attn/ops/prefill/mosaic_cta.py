@@ -12,7 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn.attention.call import Operands, Options, Results
-from pallas_attn.attention.masks import NO_KEY, Mask, Run
+from pallas_attn.attention.masks import NO_KEY, Mask, Run, find_run, narrow_run
 from pallas_attn.attention.softmax import State
 from pallas_attn.ops.prefill.mosaic_config import MosaicPrefillConfig
 from pallas_attn.ops.prefill.mosaic_rows import locate, prefetch_queries, write_padding
@@ -26,11 +26,8 @@ from pallas_attn.parts.mosaic.mask import RangeMask
 from pallas_attn.parts.mosaic.pages import PageSource
 from pallas_attn.parts.mosaic.registers import PER_ROW
 from pallas_attn.parts.mosaic.ring import Ring
-from pallas_attn.parts.mosaic.rows import prefetch_all
 from pallas_attn.parts.mosaic.stream import Stream, Tile
 from pallas_attn.parts.mosaic.tile_scheduler import draw_ticket
-
-_MOST_PREFETCHED_TOKENS = 2**14  # A longer call is not bound by latency.
 
 # What follows a CTA's last split. Only this one has a negative number of tiles.
 _END = PrefillSplit(
@@ -98,9 +95,7 @@ class PrefillCta:
             """Each run of an item is announced as a split of its own."""
             ticket, number, step, first_key = state
             split = schedule.split(table_gmem, schedule.totals(table_gmem), ticket)
-            ranges = functools.partial(self._key_ranges, split.request)
-            rows = split.first_row, schedule.block_q, schedule.group
-            run = runs.find(ranges, *rows, first_key, interpret=self._interpret)
+            run = find_run(self._least(split.request, split.first_row, schedule.block_q), first_key)
             split = schedule.in_run(split, run)
             split = split._replace(live=self._live_keys(split))
             load(split, number, step)
@@ -145,6 +140,11 @@ class PrefillCta:
         mask = runs.read_mask(self.refs.mask, tokens, layout, interpret=self._interpret)
         return mask.clip(request.kv_start, request.kv_len)
 
+    def _least(self, request: Requests, first_row: jax.Array, rows: int) -> Callable[..., Any]:
+        ranges = functools.partial(self._key_ranges, request)
+        group = self.schedule.group
+        return runs.least_over_rows(ranges, first_row, rows, group, interpret=self._interpret)
+
     def _next_ticket(self, ticket: jax.Array) -> jax.Array:
         table_gmem, successors_gmem = self.plan_gmem
         if successors_gmem is not None:
@@ -176,12 +176,8 @@ class PrefillCta:
                 schedule, lengths, in_order, self.results, rank, interpret=self._interpret
             )
 
-        for ref in jax.tree.leaves(self.refs.mask):  # The producer will need them after the plan.
-            if ref.size <= _MOST_PREFETCHED_TOKENS:
-                prefetch = functools.partial(prefetch_all, ref, interpret=self._interpret)
-                pl.when(self.block + lax.axis_index("worker") == 0)(prefetch)
-
         looks_ahead = self.config.looks_ahead
+        attend_to = self._attend_own_tiles if self.config.skips_tiles else self._attend
 
         def visit(number: jax.Array, step: jax.Array) -> None:
             split = self._split(number)
@@ -193,7 +189,7 @@ class PrefillCta:
                 self._open(self._split(number + 1), meanwhile=last_work)
 
             def attend() -> None:
-                state = self._attend(split, step)
+                state = attend_to(split, step)
                 end_with(lambda: self._store(self._split(number), state))
 
             def skip() -> None:
@@ -246,6 +242,16 @@ class PrefillCta:
             return consumer.finalize(consumer.start(), split.request.kv_len < 0)
 
         return lax.cond(count > 0, some_keys, no_keys)
+
+    def _attend_own_tiles(self, split: PrefillSplit, step: jax.Array) -> State:
+        """Attends to the tiles that this consumer's rows see, and hands the others back."""
+        least = self._least(split.request, split.first_row + self.block * WGMMA_M, WGMMA_M)
+        own, before = self.schedule.narrow(split, narrow_run(least, split.run))
+        loops.skip(self._stream, self._tiles(split, step), before)
+        state = self._attend(own, step + before)
+        done = before + own.num_tiles
+        loops.skip(self._stream, self._tiles(split, step + done), split.num_tiles - done)
+        return state
 
     def _mask(self, split: PrefillSplit, tokens: jax.Array) -> RangeMask:
         request = split.request

@@ -206,6 +206,16 @@ class PrefillSchedule:
         )
         return split._replace(first_key=first_key, num_tiles=num_tiles, run=run)
 
+    def narrow(self, split: PrefillSplit, run: Run) -> tuple[PrefillSplit, jax.Array]:
+        """Returns a split cut to the tiles of a narrower run, and how many tiles precede them."""
+        size = self.block_kv
+        start = jnp.clip(run.start - split.first_key, 0, split.num_tiles * size)
+        stop = jnp.clip(run.stop - split.first_key, 0, split.num_tiles * size)
+        before = lax.div(start, size)
+        num_tiles = jnp.where(start < stop, cdiv(stop, size) - before, 0)
+        first_key = split.first_key + before * size
+        return split._replace(first_key=first_key, num_tiles=num_tiles, run=run), before
+
     def _share(
         self, first_key: jax.Array, num_tiles: jax.Array, part: jax.Array, parts: jax.Array
     ) -> tuple[jax.Array, jax.Array]:

@@ -79,14 +79,21 @@ def least_in_warp(x: jax.Array, *, interpret: bool) -> jax.Array:
     Unlike a result of shuffles, ptxas knows it to be the same in all lanes. So whatever follows
     from it can stay in the warp's uniform registers.
     """
-    if interpret:
-        return x.min()
+    return x.min() if interpret else _reduce_in_warp("min", x)
+
+
+def sum_in_warp(x: jax.Array, *, interpret: bool) -> jax.Array:
+    """Returns their sum, likewise."""
+    return x.sum() if interpret else _reduce_in_warp("add", x)
+
+
+def _reduce_in_warp(operation: str, x: jax.Array) -> jax.Array:
     scalar = plgpu.ShapeDtypeStruct((), x.dtype, plgpu.Layout.WG_SPLAT(()))
 
     @plgpu.inline_mgpu(arg_types=(ACROSS_LANES,), return_type=scalar)
     def reduce(_: Any, x: Any) -> Any:
         (own,) = own_rows(x)
-        instruction = "redux.sync.min.s32 $0, $1, 0xffffffff;"
+        instruction = f"redux.sync.{operation}.s32 $0, $1, 0xffffffff;"
         found = llvm.inline_asm(own.type, [own], instruction, "=r,r", has_side_effects=True)
         return mgpu.FragmentedArray.splat(found, (), is_signed=True)
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_attn.attention.masks import Mask, Run, find_run
+from pallas_attn.attention.masks import Mask
 from pallas_attn.core.integers import ceil_div
 from pallas_attn.parts.mosaic import lanes
 from pallas_attn.parts.mosaic.registers import ACROSS_LANES, iota
@@ -29,18 +29,17 @@ def read_mask(mask_gmem: Mask, tokens: jax.Array, layout: Any, *, interpret: boo
     return Mask(read(start_gmem), read(stop_gmem), drafts)
 
 
-def find(
+def least_over_rows(
     mask_of: Callable[[jax.Array, Any], Mask],
     first_row: jax.Array,
     block_q: int,
     group: int,
-    first_key: jax.Array,
     *,
     interpret: bool,
-) -> Run:
-    """Returns the first run from a key on, in a block of rows of which each token has a `group`.
+) -> Callable[..., tuple[jax.Array, ...]]:
+    """Returns the `least` that finds runs in a block of rows, of which each token has a `group`.
 
-    `mask_of` takes a request's tokens and their layout. Each warp finds the run by itself, 32
+    `mask_of` takes a request's tokens and their layout. Each warp finds the minima by itself, 32
     tokens at a time. With a loop over those, ptxas would spill in the consumers' main loop.
     """
     first_token = lax.div(first_row, group)
@@ -55,4 +54,4 @@ def find(
             minima.append([lanes.least_in_warp(x, interpret=interpret) for x in found])
         return tuple(functools.reduce(jnp.minimum, x) for x in zip(*minima, strict=True))
 
-    return find_run(least, first_key)
+    return least
