@@ -343,6 +343,7 @@ _MASKS: list[Case] = [
     _masked(8192, window=1024),
     _masked(8192, window=1024, heads=(16, 8), head_dim=256),
     _masked(8192, window=128, heads=(64, 8), head_dim=64),
+    _masked(8192, window=128, **_GPT_OSS),
     _masked(8192, window=512, heads=(64, 8), head_dim=64),
     _masked(8192, window=128, head_dim=64),
     _masked(8192, window=65, causal=False, heads=(12, 12), head_dim=64),

@@ -15,7 +15,7 @@ Part = Literal["mosaic", "interpreter", "triton", "rocm", "partitioning"]
 # For each module, its names. The keywords that a function must take follow it, after colons.
 NAMES: dict[Part, dict[str, str]] = {
     "mosaic": {
-        "jax.experimental.pallas": "ds loop run_scoped run_state when",
+        "jax.experimental.pallas": "ds loop run_scoped:collective_axes run_state when",
         "jax.experimental.pallas.mosaic_gpu": """
             ACC.init async_prefetch wgmma_wait Barrier:num_arrivals:num_barriers
             griddepcontrol_launch_dependents griddepcontrol_wait

@@ -217,6 +217,7 @@ _OTHER_PATHS = {
         for size, cap in ((64, None), (64, 50.0), (128, 50.0), (256, None))
     },
     "key_ranges, dense prefill, D 64": masked(prefill(4096, (32, 4), 64)),
+    "key_ranges, dense prefill, one head in a group": masked(prefill(1024, (12, 12), 64)),
     "key_ranges, paged prefill, D 128": masked(paged_prefill((32, 8), 128, 16, BF16, BF16)),
     "key_ranges, paged prefill, D 256": masked(paged_prefill((16, 8), 256, 16, BF16, BF16)),
     "key_ranges, decode, int8": masked(decode(48, 1, (40, 8), 128, 16, BF16, INT8)),

@@ -19,6 +19,7 @@ from tests.latent import cases as latent_cases
 from tests.masks import cases as mask_cases
 from tests.prefill import cases as prefill_cases
 from tests.prefill.problems import make_prefill
+from tests.support import call_shapes
 from tests.support.machine import lower_for_hopper, needs_mosaic
 from tests.support.problems import BF16, FP32, make_problem
 
@@ -52,15 +53,15 @@ def test_prefill_lowers(name):
     assert "@mosaic_gpu" in lower_for_hopper(problem.function(None, **call), problem.arguments)
 
 
-@pytest.mark.parametrize("name", ["prefill_islands", "tree_across_tiles"])
-def test_masks_lower(name):
-    make, call = mask_cases.CASES[name]
-    problem = make()
-    if "prefill" in name:
-        text = lower_for_hopper(problem.function(None, **call), problem.arguments)
-    else:
-        text = problem.decode(None, variant=_lowering, **call)
-    assert "@mosaic_gpu" in text
+def test_masks_lower_in_prefill():
+    """So long a call holds a program for each size of tile."""
+    function, args = call_shapes.masked(call_shapes.prefill(4096, (32, 4), 64))
+    assert "@mosaic_gpu" in lower_for_hopper(function, *args)
+
+
+def test_masks_lower_in_decode():
+    make, call = mask_cases.CASES["tree_across_tiles"]
+    assert "@mosaic_gpu" in make().decode(None, variant=_lowering, **call)
 
 
 @pytest.mark.parametrize("name", sparse_cases.CASES)

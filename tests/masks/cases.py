@@ -26,7 +26,7 @@ CASES = {
     "prefill_packed_chunks": case(ranged_prefill, "chunks", "packed", [(20, 210), 3]),
     # Its requests are so many that Mosaic's kernel has a second program, for short ranges.
     "prefill_one_head": case(
-        ranged_prefill, "both sides", "packed", [(140, 268), *[0] * 20], heads=(1, 1)
+        ranged_prefill, "both sides", "packed", [(140, 268), *[0] * 12], heads=(1, 1)
     ),
     "prefill_both_sides": case(make_prefill, "packed", [(30, 200), (9, 4)], causal=False, window=9),
     "decode_islands": case(

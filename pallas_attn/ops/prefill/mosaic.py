@@ -133,13 +133,15 @@ def _attend(
             run_roles(cta, config.registers)
 
         def allocate_and_run(config: MosaicPrefillConfig) -> None:
+            """Only one program runs, so the tiles of all lie in the same shared memory."""
             body = functools.partial(run, config)
             pl.run_scoped(body, sources[config].buffers, collective_axes=ROLE)
 
         prefetch_ranges(refs.mask, interpret=interpret)
         if not config.for_short_ranges:
             return run(config, buffers)
-        choice = choose_by_sample(configs, refs.mask, schedule.group, interpret=interpret)
+        sampled = refs.mask, lengths_gmem, schedule.group
+        choice = choose_by_sample(configs, *sampled, interpret=interpret)
         lax.switch(choice, [functools.partial(allocate_and_run, x) for x in configs])
 
     q = operands.q.reshape(-1, spec.head_dim)
@@ -156,7 +158,7 @@ def _attend(
         (jax.tree.map(lambda x: lax.empty(x.shape, x.dtype), results), counting_plan),
         scratch=(
             swizzled((config.num_consumers, WGMMA_M, spec.head_dim), q_dtype),
-            None if config.for_short_ranges else sources[config].buffers,  # Or each its own.
+            None if config.for_short_ranges else sources[config].buffers,
             Ring.declare(splits, consumers=num_roles - 1),
             wide.Mail.declare(config.block_kv, q_dtype) if config.wide else None,
         ),

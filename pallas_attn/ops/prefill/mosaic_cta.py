@@ -77,10 +77,11 @@ class PrefillCta:
                 split_smem[i] = jnp.int32(field)
             plgpu.barrier_arrive(filled)
 
-        def load(split: PrefillSplit, number: jax.Array, step: jax.Array) -> None:
-            announce(number, split)
+        def prefetch(split: PrefillSplit) -> None:
             if self.config.looks_ahead:
                 prefetch_queries(schedule, split, self.refs.q, interpret=self._interpret)
+
+        def copy_tiles(split: PrefillSplit, step: jax.Array) -> None:
             source = self._source(split)
             tiles = self._tiles(split, step)
             pl.loop(0, split.num_tiles)(lambda i: source.load(split.request.source, tiles(i)))
@@ -88,17 +89,21 @@ class PrefillCta:
         def load_split(state: Any) -> Any:
             ticket, number, step = state
             split = schedule.split(table_gmem, totals, ticket)
-            load(split, number, step)
+            announce(number, split)
+            prefetch(split)
+            copy_tiles(split, step)
             return self._next_ticket(ticket), number + 1, step + split.num_tiles
 
         def load_run(state: Any) -> Any:
             """Each run of an item is announced as a split of its own."""
             ticket, number, step, first_key = state
             split = schedule.split(table_gmem, schedule.totals(table_gmem), ticket)
+            prefetch(split)
             run = find_run(self._least(split.request, split.first_row, schedule.block_q), first_key)
             split = schedule.in_run(split, run)
             split = split._replace(live=self._live_keys(split))
-            load(split, number, step)
+            announce(number, split)
+            copy_tiles(split, step)
             ticket, first_key = lax.cond(
                 run.following > NO_KEY,
                 lambda: (self._next_ticket(ticket), jnp.int32(0)),

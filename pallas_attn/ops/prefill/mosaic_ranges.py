@@ -6,7 +6,7 @@ item's splits must agree on its tiles. A poor sample costs only time.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,8 +15,9 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_attn.attention.masks import Mask
-from pallas_attn.core.integers import cdiv, ceil_div
+from pallas_attn.core.integers import cdiv, ceil_div, divide
 from pallas_attn.ops.prefill.mosaic_config import MOST_SHORT_WINDOW, MosaicPrefillConfig
+from pallas_attn.ops.prefill.requests import Lengths
 from pallas_attn.parts.mosaic.lanes import sum_in_warp
 from pallas_attn.parts.mosaic.launch import ROLE
 from pallas_attn.parts.mosaic.registers import ACROSS_LANES, iota
@@ -38,45 +39,62 @@ def prefetch_ranges(mask_gmem: Mask | None, *, interpret: bool) -> None:
 
 
 def choose_by_sample(
-    configs: Sequence[MosaicPrefillConfig], mask_gmem: Mask, group: int, *, interpret: bool
+    configs: Sequence[MosaicPrefillConfig],
+    mask_gmem: Mask,
+    lengths_gmem: Lengths,
+    group: int,
+    *,
+    interpret: bool,
 ) -> jax.Array:
     """Returns the number of the config whose tiles cover the sampled items with the fewest keys.
 
     Long ranges always get the first. On short ones, the later of two equals wins.
     """
-    block_tokens = ceil_div(configs[0].block_q, group)
-    start, stop = _sample_items(mask_gmem, block_tokens, interpret=interpret)
+    read = functools.partial(gather_rows, layout=ACROSS_LANES, interpret=interpret)
+    num_tokens = mask_gmem.start.shape[0]
+    first, last = _sample_blocks(num_tokens, ceil_div(configs[0].block_q, group))
+    is_live = functools.partial(_is_live, lengths_gmem, num_tokens, read)
+    counts = is_live(first) & is_live(last)
+    start = jnp.clip(read(mask_gmem.start, first), 0, _LAST_SAMPLED_KEY)
+    stop = jnp.clip(read(mask_gmem.stop, last), 0, _LAST_SAMPLED_KEY)
+
+    def total(x: jax.Array) -> jax.Array:
+        return sum_in_warp(jnp.where(counts, x, 0), interpret=interpret)
 
     def covered_keys(config: MosaicPrefillConfig) -> jax.Array:
         first_key = start - lax.rem(start, config.alignment or config.block_kv)
         keys = jnp.maximum(stop - first_key, 0)
-        return sum_in_warp(cdiv(keys, config.block_kv) * config.block_kv, interpret=interpret)
+        return total(cdiv(keys, config.block_kv) * config.block_kv)
 
     choice = jnp.int32(0)
-    fewest = jnp.minimum(covered_keys(configs[0]), _SAMPLES * _MOST_SHORT_KEYS)
+    long_from = total(0 * start + _MOST_SHORT_KEYS)
+    fewest = covered_keys(configs[0])
     for number, config in enumerate(configs[1:], start=1):
         keys = covered_keys(config)
-        choice = jnp.where(keys <= fewest, number, choice)
+        choice = jnp.where((keys <= fewest) & (keys < long_from), number, choice)
         fewest = jnp.minimum(keys, fewest)
     return choice
 
 
-def _sample_items(
-    mask_gmem: Mask, block_tokens: int, *, interpret: bool
-) -> tuple[jax.Array, jax.Array]:
-    """Returns the first start and the last stop of blocks of tokens from all over a call.
+def _sample_blocks(num_tokens: int, block_tokens: int) -> tuple[jax.Array, jax.Array]:
+    """Returns the first and the last token of blocks from all over a call.
 
     They lie a golden section apart. Equal steps would meet each chunk of a mask at the same place.
     """
-
-    def read(keys_gmem: Any, tokens: jax.Array) -> jax.Array:
-        keys = gather_rows(keys_gmem, tokens, ACROSS_LANES, interpret=interpret)
-        return jnp.clip(keys, 0, _LAST_SAMPLED_KEY)
-
-    num_tokens = mask_gmem.start.shape[0]
     turns = (iota((_SAMPLES,), 0, ACROSS_LANES) + 1).astype(jnp.float32) * _GOLDEN_SECTION
     fractions = turns - turns.astype(jnp.int32).astype(jnp.float32)
     blocks = (fractions * ceil_div(num_tokens, block_tokens)).astype(jnp.int32)
     first = blocks * block_tokens
-    last = jnp.minimum(first + block_tokens, num_tokens) - 1
-    return read(mask_gmem.start, first), read(mask_gmem.stop, last)
+    return first, jnp.minimum(first + block_tokens, num_tokens) - 1
+
+
+def _is_live(
+    lengths_gmem: Lengths, num_tokens: int, read: Callable[..., Any], tokens: jax.Array
+) -> jax.Array:
+    """Says which tokens are not padding, whose ranges must change no bit of the result."""
+    if (offsets_gmem := lengths_gmem.cu_q_lens) is not None:
+        return tokens < offsets_gmem[offsets_gmem.shape[0] - 1]
+    if (lens_gmem := lengths_gmem.q_lens) is not None:
+        requests, places = divide(tokens, num_tokens // lens_gmem.shape[0])
+        return places < read(lens_gmem, requests)
+    return tokens < num_tokens
