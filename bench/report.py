@@ -1,6 +1,7 @@
 """Writes the recorded runs into the docs: `python -m bench.report`."""
 
 import collections
+import itertools
 import json
 import pathlib
 import statistics
@@ -15,22 +16,24 @@ from scripts import marks
 RESULTS = ROOT / "bench/results"
 CHART = ROOT / "docs/speed.svg"
 
+_CARDS = ("h100", "h200")  # Each gets its tables. The summaries are the H100's alone.
 _LIBRARIES = ("cuDNN", "FlashInfer", "FLA", "JLA", "Tunix")
 _RACED_GROUPS = ("headline", "shapes", "latent", "hybrid", "sharing", "masks")
 
 
-def path(name: str) -> pathlib.Path:
+def path(name: str, card: str = "h100") -> pathlib.Path:
     """Returns the file that records a group, "model" or "rollout"."""
-    return RESULTS / f"h100_{name}.json"
+    return RESULTS / f"{card}_{name}.json"
 
 
-def recorded(name: str) -> dict[str, Any]:
+def recorded(name: str, card: str = "h100") -> dict[str, Any]:
     """Returns a group's run. It must be whole, and from a commit that anyone can check out."""
-    results: dict[str, Any] = json.loads(path(name).read_text())
+    file = path(name, card)
+    results: dict[str, Any] = json.loads(file.read_text())
     if results["group"] != name or "dirty" in (results["commit"] or "dirty"):
         raise SystemExit(
-            f"{path(name)} is not a whole run of {name} from a clean checkout. Commit, and run "
-            f"python -m bench --group {name} --out {path(name)}."
+            f"{file} is not a whole run of {name} from a clean checkout. Commit, and run "
+            f"python -m bench --group {name} --out {file}."
         )
     return results
 
@@ -107,18 +110,19 @@ def newest_rows(runs: Sequence[dict[str, Any]]) -> list[Row]:
     return [row for run in runs for row in run["rows"] if newest[tables.label(row)] is row]
 
 
+def _full_table(name: str, card: str) -> str:
+    head = f"# The {name} group\n\n[The method](../../docs/performance.md#method) is in the docs."
+    return f"{head}\n\n{tables.render(recorded(name, card), with_baseline=False)}"
+
+
 def current_pages() -> dict[pathlib.Path, str]:
     """Returns each page that shows figures, as the recorded runs fill it."""
-    pages = {}
-    runs = {name: recorded(name) for name in groups.GROUPS if path(name).exists()}
-    for name, run in runs.items():
-        head = (
-            f"# The {name} group\n\n[The method](../../docs/performance.md#method) is in the docs."
-        )
-        body = tables.render(run, with_baseline=False)
-        pages[path(name).with_suffix(".md")] = f"{head}\n\n{body}"
-
-    rows = newest_rows([runs[name] for name in _RACED_GROUPS if name in runs])
+    pages = {
+        path(name, card).with_suffix(".md"): _full_table(name, card)
+        for name, card in itertools.product(groups.GROUPS, _CARDS)
+        if path(name, card).exists()
+    }
+    rows = newest_rows([recorded(name) for name in _RACED_GROUPS if path(name).exists()])
     parts = [
         ("README.md", "results", scoreboard(rows)),
         ("docs/performance.md", "results", summaries(rows)),
