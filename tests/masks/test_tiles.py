@@ -38,7 +38,7 @@ def _choose(group, ranges, lengths=None):
     def choose(inputs, choice_gmem, _):
         choice_gmem[0] = choose_by_sample(configs, *inputs, group, interpret=target.interpret)
 
-    inputs = Mask(*map(jnp.int32, ranges)), lengths or Lengths()
+    inputs = jax.tree.map(jnp.int32, (Mask(*ranges), lengths or Lengths()))
     shape = {"outputs": jax.ShapeDtypeStruct((1,), jnp.int32), "grid": {"cta": 1}}
     (choice,) = launch(choose, inputs, **shape, target=target)
     return configs[choice]
@@ -66,8 +66,8 @@ def test_the_sample_picks_the_tiles_that_waste_least(group, ranges, block_kv, ov
 @pytest.mark.parametrize(
     ("lengths", "is_live"),
     [
-        (Lengths(cu_q_lens=jnp.int32([0, 3000])), _P < 3000),
-        (Lengths(q_lens=jnp.int32([4000, 2000])), (_P < 4000) | ((_P >= 4096) & (_P < 6096))),
+        (Lengths(cu_q_lens=np.int32([0, 3000])), _P < 3000),
+        (Lengths(q_lens=np.int32([4000, 2000])), (_P < 4000) | ((_P >= 4096) & (_P < 6096))),
     ],
 )
 def test_the_sample_leaves_padding_out(lengths, is_live):
@@ -87,7 +87,7 @@ def test_the_programs_of_one_kernel_share_their_warpgroups():
         dataclasses.replace(config, for_short_ranges=(dataclasses.replace(short, num_consumers=2),))
 
 
-# The last requests split, and the empty ones make the call long enough to hold every program.
+# The longest is split, and the empty ones make the call long enough to hold every program.
 _REQUESTS = [1500, (1, 70), 231, (5, 0), (300, 2900), (3, 9000), *[0] * 200]
 
 
