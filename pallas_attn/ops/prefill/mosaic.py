@@ -142,6 +142,7 @@ def _attend(
             return run(config, buffers)
         sampled = refs.mask, lengths_gmem, schedule.group
         choice = choose_by_sample(configs, *sampled, interpret=interpret)
+        # With the first config last, ptxas serialises the WGMMAs.
         lax.switch(choice, [functools.partial(allocate_and_run, x) for x in configs])
 
     q = operands.q.reshape(-1, spec.head_dim)

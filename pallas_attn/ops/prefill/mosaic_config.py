@@ -197,26 +197,35 @@ def _with_converter(options: Options) -> MosaicPrefillConfig:
     return _REGROUPED_FOR_THREE if spec.head_dim == 64 and not options.soft_cap else _REGROUPED
 
 
+def _for_few_tiles(head_dim: int) -> MosaicPrefillConfig:
+    """An item's tiles start where it does, and its fixed costs overlap."""
+    return dataclasses.replace(_PLAIN[head_dim], alignment=16, looks_ahead=True)
+
+
+def _with_larger_tiles(config: MosaicPrefillConfig) -> tuple[MosaicPrefillConfig, ...]:
+    """Only at head size 64 does the output leave the registers for these."""
+    return tuple(dataclasses.replace(config, block_kv=size, num_stages=3) for size in (160, 192))
+
+
 def _for_ranges(head_dim: int, group: int) -> MosaicPrefillConfig:
     """An item may have any number of tiles, and this gains 10 to 20% on those with few."""
-    config = dataclasses.replace(_PLAIN[head_dim], alignment=16, looks_ahead=True)
     # Only with one head in a group are the consumers' tokens far enough apart to skip tiles.
-    config = dataclasses.replace(config, skips_tiles=group == 1)
+    config = dataclasses.replace(_for_few_tiles(head_dim), skips_tiles=group == 1)
     if head_dim > 64:
         return config
     in_turn = dataclasses.replace(config, overlap=False)
-    larger = tuple(dataclasses.replace(in_turn, block_kv=size, num_stages=3) for size in (160, 192))
-    return dataclasses.replace(config, for_short_ranges=(in_turn,) if group == 1 else larger)
+    others = (in_turn,) if group == 1 else _with_larger_tiles(in_turn)
+    return dataclasses.replace(config, for_short_ranges=others)
 
 
 def _for_short_window(head_dim: int, window: int, group: int) -> MosaicPrefillConfig:
-    """An item has few tiles, so they start where it does, and its fixed costs overlap."""
-    config = dataclasses.replace(_PLAIN[head_dim], overlap=False, alignment=16, looks_ahead=True)
-    if head_dim > 64:  # Its output leaves no registers for a larger tile.
+    """Takes the tiles that cover an item with the fewest keys, and the larger of two equals."""
+    config = dataclasses.replace(_for_few_tiles(head_dim), overlap=False)
+    if head_dim > 64:
         return config
     keys = window + ceil_div(config.block_q, group) + 8  # Half the alignment lies before them.
-    block_kv = min((192, 160), key=lambda size: ceil_div(keys, size) * size)
-    return dataclasses.replace(config, block_kv=block_kv, num_stages=3)
+    largest_first = reversed(_with_larger_tiles(config))
+    return min(largest_first, key=lambda x: ceil_div(keys, x.block_kv) * x.block_kv)
 
 
 def most_items(
