@@ -53,15 +53,20 @@ def test_prefill_lowers(name):
     assert "@mosaic_gpu" in lower_for_hopper(problem.function(None, **call), problem.arguments)
 
 
-def test_masks_lower_in_prefill():
-    """So long a call holds a program for each size of tile."""
+@pytest.mark.parametrize("name", ["prefill_islands", "tree_across_tiles"])
+def test_masks_lower(name):
+    make, call = mask_cases.CASES[name]
+    problem = make()
+    if "prefill" in name:
+        text = lower_for_hopper(problem.function(None, **call), problem.arguments)
+    else:
+        text = problem.decode(None, variant=_lowering, **call)
+    assert "@mosaic_gpu" in text
+
+
+def test_masks_lower_with_a_program_for_each_size_of_tile():
     function, args = call_shapes.masked(call_shapes.prefill(4096, (32, 4), 64))
     assert "@mosaic_gpu" in lower_for_hopper(function, *args)
-
-
-def test_masks_lower_in_decode():
-    make, call = mask_cases.CASES["tree_across_tiles"]
-    assert "@mosaic_gpu" in make().decode(None, variant=_lowering, **call)
 
 
 @pytest.mark.parametrize("name", sparse_cases.CASES)
