@@ -19,6 +19,7 @@ from pallas_attn.ops.kda.api import kda_decode, kda_packed_decode
 from pallas_attn.ops.kda.prefill_api import kda_packed_prefill, kda_prefill
 from pallas_attn.ops.merge.api import merge_states
 from pallas_attn.ops.prefill.api import paged_prefill, prefill
+from pallas_attn.ops.select.api import select_tokens
 
 __version__ = "0.1.0"
 
@@ -49,6 +50,7 @@ __all__ = [
     "plan_decode",
     "prefill",
     "read_kv",
+    "select_tokens",
     "sparse_decode",
     "token_positions",
     "token_slots",

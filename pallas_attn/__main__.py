@@ -19,12 +19,13 @@ import numpy as np
 
 import pallas_attn as pa
 from pallas_attn.core import backends
-from pallas_attn.self_check import attention, hybrid
+from pallas_attn.self_check import attention, hybrid, sparse
 from pallas_attn.self_check.check import Check
 
 
 def _checks() -> Iterator[Check]:
     yield from attention.checks()
+    yield from sparse.checks()
     yield from hybrid.checks()
 
 

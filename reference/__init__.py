@@ -12,6 +12,7 @@ from reference.attention import (
 from reference.cache import Pool, from_layout, latent_values, to_latent, to_layout
 from reference.conv import causal_conv
 from reference.kda import Gate, kda
+from reference.select import index_scores, top_k
 from reference.states import Requests
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
     "attention",
     "causal_conv",
     "from_layout",
+    "index_scores",
     "kda",
     "latent_values",
     "merge_states",
@@ -30,5 +32,6 @@ __all__ = [
     "sparse_decode",
     "to_latent",
     "to_layout",
+    "top_k",
     "visible_keys",
 ]

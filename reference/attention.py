@@ -105,7 +105,7 @@ def attend_request(
     of_mask = options.keys() & {"kv_start", "causal", "window", "key_ranges", "tree_mask"}
     visible = visible_keys(positions, kv_len, **{name: options.pop(name) for name in of_mask})
     (seen,) = np.nonzero(visible.any(axis=0))
-    k, v = keys.tokens(pages, seen), values.tokens(pages, seen)
+    k, v = (x.tokens(pages, seen, options.get("rounding")) for x in (keys, values))
     return attention(q, k, v, visible[:, seen], **options)
 
 
@@ -138,14 +138,26 @@ def sparse_decode(
     request_ids: np.ndarray,
     **options: Any,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Attends each row of `q [R, Hq, D]` to the tokens that its valid indices name, in order."""
+    """Attends each row of `q [R, Hq, D]` to the tokens that its valid indices name, in order.
+
+    `indices` is `[R, S]`, or `[R, Hkv, S]` with a selection for each KV head.
+    """
+    if indices.ndim == 3:
+        by_head = [
+            sparse_decode(q, keys, values, page_table, own, request_ids, **options)
+            for own in indices.swapaxes(0, 1)
+        ]
+        heads = np.arange(q.shape[1])
+        chosen = heads * len(by_head) // len(heads), slice(None), heads
+        out, lse = (np.stack(x)[chosen].swapaxes(0, 1) for x in zip(*by_head, strict=True))
+        return out, lse
     (num_pages, page_size), (size, width) = keys.stored.shape[:2], page_table.shape
     results = []
     for row, selected, request in zip(q, indices, request_ids, strict=True):
         pages = page_table[request] if 0 <= request < size else np.full(width, -1)
         chosen = selected[(selected >= 0) & (selected < width * page_size)]
         chosen = chosen[np.isin(pages[chosen // page_size], np.arange(num_pages))]
-        k, v = keys.tokens(pages, chosen), values.tokens(pages, chosen)
+        k, v = (x.tokens(pages, chosen, options.get("rounding")) for x in (keys, values))
         results.append(attention(row[None], k, v, np.ones((1, len(chosen)), bool), **options))
     outs, lses = zip(*results, strict=True)
     return np.concatenate(outs), np.concatenate(lses)

@@ -1,6 +1,7 @@
 """Paged pools in one plain form, and their conversion to and from each layout."""
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 
@@ -9,17 +10,22 @@ import numpy as np
 class Pool:
     """Keys or values, as `[pages, page_size, Hkv, D]` stored numbers and their scale.
 
-    The scale is None, `[]`, `[Hkv]` or `[pages, Hkv, page_size]`.
+    The scale is None, `[]`, `[Hkv]` or `[pages, Hkv, page_size]`. With `dequantized`, the numbers
+    are already the products of a format whose scales differ along a row. Those cannot wait until
+    after a matmul, so a plain low-precision version rounds such numbers to its dtype.
     """
 
     stored: np.ndarray
     scale: np.ndarray | None = None
+    dequantized: bool = False
 
-    def tokens(self, pages: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    def tokens(self, pages: np.ndarray, positions: np.ndarray, rounding: Any = None) -> np.ndarray:
         """Returns the real `[positions, Hkv, D]` values of the request that owns `pages`."""
         page_size = self.stored.shape[1]
         page, offset = pages[positions // page_size], positions % page_size
         values = self.stored[page, offset].astype(np.float64)
+        if self.dequantized:
+            return values.astype(rounding or np.float64).astype(np.float64)
         if self.scale is None:
             return values
         scale = self.scale[page, :, offset] if self.scale.ndim == 3 else self.scale
@@ -28,7 +34,7 @@ class Pool:
 
 def latent_values(keys: Pool, value_dim: int) -> Pool:
     """Returns the values of a latent cache: the first channels of its one head of keys."""
-    return Pool(keys.stored[..., :value_dim], keys.scale)
+    return dataclasses.replace(keys, stored=keys.stored[..., :value_dim])
 
 
 def to_latent(keys: Pool, values: Pool) -> tuple[np.ndarray, int, np.ndarray | None]:

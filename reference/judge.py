@@ -37,6 +37,22 @@ def assert_close(name: str, got: np.ndarray, want: np.ndarray, plain: np.ndarray
     _judge(name, got.astype(np.float64), want, plain.astype(np.float64), eps, unit=0)
 
 
+def assert_selects(name: str, got: np.ndarray, scores: np.ndarray, sizes: np.ndarray) -> None:
+    """Requires the positions of the best scores in rising order, and then -1.
+
+    A score is in doubt by the same eight float32 units, of the `sizes` of its terms.
+    """
+    kept, padding = np.split(got, [len(scores)])
+    np.testing.assert_array_equal(padding, -1, err_msg=name)
+    if not np.isin(kept, np.arange(len(scores))).all() or (np.diff(kept) <= 0).any():
+        raise AssertionError(f"{name} does not hold rising positions below {len(scores)}: {kept}.")
+    doubt = 8 * _FLOAT32_EPS * sizes
+    worst_kept = (scores + doubt)[kept].min(initial=np.inf)
+    best_left = np.delete(scores - doubt, kept).max(initial=-np.inf)
+    if not worst_kept >= best_left:
+        raise AssertionError(f"{name} keeps a score of {worst_kept}, and not one of {best_left}.")
+
+
 def _judge(
     name: str, got: np.ndarray, want: np.ndarray, plain: np.ndarray, eps: float, unit: float
 ) -> None:

@@ -15,7 +15,8 @@ PAGE = pathlib.Path(__file__).parents[1] / "docs/api.md"
 _TOPICS = {
     "The cache": r"PagedKVCache.*|append_kv|LatentCache.*|append_latent|token_.*",
     "Pages": r"PageAllocator.*|copy_slots|read_kv",
-    "Decode": r"paged_decode|plan_decode|DecodePlan.*|sparse_decode|merge_states",
+    "Decode": r"paged_decode|plan_decode|DecodePlan.*|merge_states",
+    "Sparse attention": r"select_tokens|sparse_decode",
     "Prefill": r"paged_prefill|prefill",
     "Hybrid layers": r"causal_conv|kda_.*",
     "Several devices": r"context_parallel_.*",

@@ -106,6 +106,44 @@ class Latent:
 
 
 @dataclasses.dataclass(frozen=True)
+class Sparse:
+    """A layer that selects its tokens. It has a latent of that `size`, unless it has `kv_heads`."""
+
+    heads: int
+    size: int = 576
+    kv_heads: int | None = None
+    index: tuple[int, int] = (64, 128)
+    top_k: int = 2048
+    sinks: bool = False
+
+    def __str__(self) -> str:
+        heads = f"{self.heads} on a latent of 512+{self.size - 512}"
+        if self.kv_heads:
+            heads = f"{self.heads}/{self.kv_heads} of {self.size}"
+        index = f"an index of {self.index[0]} of {self.index[1]}"
+        return ", ".join([heads, index, *["`sinks`"] * self.sinks])
+
+    def calls(self) -> Calls:
+        """Returns its calls, which serve chunks and decode alike."""
+
+        def select() -> Any:
+            cache = pa.LatentCache.zeros(_PAGES, 64, self.index[1], jnp.bfloat16)
+            rows = _ints(_REQUESTS, _PAGES), _ints(_TOKENS), _ints(_TOKENS)
+            return pa.select_tokens(_zeros(_TOKENS, *self.index), cache, *rows, top_k=self.top_k)
+
+        def attend() -> Any:
+            cache: Any = pa.LatentCache(_zeros(_PAGES, 64, self.size), 512)
+            if self.kv_heads:
+                cache = pa.PagedKVCache.zeros(_PAGES, 16, self.kv_heads, self.size, jnp.bfloat16)
+            q = _zeros(_TOKENS, self.heads, self.size)
+            rows = _ints(_REQUESTS, _PAGES), _ints(_TOKENS, self.top_k), _ints(_TOKENS)
+            sinks = jnp.zeros(self.heads) if self.sinks else None
+            return pa.sparse_decode(q, cache, *rows, scale=0.1, sinks=sinks)
+
+        return {"select_tokens": select, "sparse_decode": attend}
+
+
+@dataclasses.dataclass(frozen=True)
 class Recurrent:
     """A layer of KDA, or of Gated DeltaNet if its gate is `per_head`."""
 
@@ -149,7 +187,7 @@ class Recurrent:
         }
 
 
-FAMILIES: dict[str, list[Grouped | Latent | Recurrent]] = {
+FAMILIES: dict[str, list[Grouped | Latent | Sparse | Recurrent]] = {
     "Llama 3, Qwen3": [Grouped(32, 8, 128)],
     "Mistral 7B": [Grouped(32, 8, 128, window=4096)],
     "gpt-oss": [Grouped(64, 8, 64, sinks=True), Grouped(64, 8, 64, window=128, sinks=True)],
@@ -159,6 +197,12 @@ FAMILIES: dict[str, list[Grouped | Latent | Recurrent]] = {
     "Llama 4": [Grouped(40, 8, 128), Grouped(40, 8, 128, key_ranges=True)],
     "MiMo V2 Flash": [Grouped(64, 4, 192, 128), Grouped(64, 8, 192, 128, window=129, sinks=True)],
     "DeepSeek V3, R1": [Latent(128)],
+    "DeepSeek V3.2": [Sparse(128)],
+    "DeepSeek V4": [Sparse(64, 512, top_k=512, sinks=True)],
+    "GLM-5, Mistral Large 4": [Sparse(64, index=(32, 128))],
+    "GLM-5.3 Flash (its sparse layers)": [Sparse(64, 512, index=(32, 128))],
+    "Hy4": [Sparse(32, index=(16, 128), sinks=True)],
+    "Qwen4 (its QSA layers)": [Sparse(16, 256, kv_heads=2, index=(16, 256), top_k=512)],
     "Kimi K2": [Latent(64)],
     "GLM (`glm4_moe_lite`)": [Latent(20, size=256, value_size=256)],
     "Mistral Small 4": [Latent(32, latent=256, size=128)],

@@ -21,6 +21,7 @@ from scripts import marks
 PAGE = pathlib.Path(__file__).parents[1] / "docs/backends.md"
 
 _ONE_SLOT: Any = [0]
+_ONE_PAGE: Any = [[0]]
 
 _CARDS = {
     "Hopper (H100, H200)": "9.0",
@@ -55,7 +56,9 @@ def _attention(
     layout: Any = "NHD",
 ) -> Any:
     cache: Any
-    if layout == "latent":
+    if layout == "fp8_ds_mla":
+        cache = pa.LatentCache.zeros(4, page, size, jnp.uint8, value_dim=512, format=layout)
+    elif layout == "latent":
         cache = pa.LatentCache.zeros(4, page, size, q, value_dim=value_size)
     else:
         cache = pa.PagedKVCache.zeros(
@@ -67,6 +70,13 @@ def _attention(
     if function == "prefill":
         return pa.paged_prefill(queries[0], cache, table, lens, [0, 1], scale=1.0)  # type: ignore[call-overload]
     return pa.sparse_decode(queries[:, 0], cache, table, table, scale=1.0)  # type: ignore[call-overload]
+
+
+def _select(heads: int, size: int, dtype: Any = jnp.bfloat16) -> Any:
+    cache = pa.LatentCache.zeros(1, 1, size, dtype)
+    return pa.select_tokens(
+        jnp.zeros((1, heads, size), dtype), cache, _ONE_PAGE, _ONE_SLOT, top_k=1
+    )
 
 
 def _append(size: int) -> Any:
@@ -112,6 +122,10 @@ def _calls() -> dict[str, list[Callable[[], Any]]]:
     def prefills(*cases: tuple[Any, ...]) -> list[Callable[[], Any]]:
         return [functools.partial(_kda_prefill, *case) for case in cases]
 
+    def selections(*cases: tuple[Any, ...]) -> list[Callable[[], Any]]:
+        return [functools.partial(_select, *case) for case in cases]
+
+    ds_mla: Any = {"layout": "fp8_ds_mla", "size": 576, "q": [jnp.bfloat16, jnp.float16]}
     return {
         "bfloat16 or float16, in q and the cache alike": each(q=[jnp.bfloat16, jnp.float16]),
         "Either, with an FP8 or int8 cache": each(q=jnp.bfloat16, kv=list(checks.QUANTIZED))
@@ -131,6 +145,10 @@ def _calls() -> dict[str, list[Callable[[], Any]]]:
         "Any other latent of up to 512, or 256 in float32": each(
             layout="latent", size=[80, 112], value_size=80
         ),
+        '`"fp8_ds_mla"`, in `paged_decode` and `sparse_decode`': each(
+            "decode sparse", page=1, **ds_mla
+        ),
+        '`"fp8_ds_mla"`, in `paged_prefill`': each("prefill", **ds_mla),
         'Every layout but `"vectorized"`': each(
             layout=["NHD", "HND", "heads_first", "interleaved"]
         ),
@@ -148,6 +166,13 @@ def _calls() -> dict[str, list[Callable[[], Any]]]:
         "Other pages, in `sparse_decode`": each("sparse", page=[1, 8, 100]),
         "`paged_decode` of up to 64 tokens per request": each("decode", tokens=[1, 64]),
         "`paged_decode` of more": each("decode", tokens=[65, 100]),
+        "`select_tokens` with up to 64 heads of 64, 128 or 256": selections(
+            (1, 64), (64, 256), (64, 128, jnp.float8_e4m3fn)
+        ),
+        "The same with other sizes up to 256, or 128 in float32": selections(
+            (64, 200), (64, 128, jnp.float32)
+        ),
+        "`select_tokens` with more heads": selections((65, 64)),
         "Appending heads of a multiple of 8 up to 128, or of 64 up to 1024": sizes(
             _append, *range(8, 129, 8), *range(64, 1025, 64)
         ),

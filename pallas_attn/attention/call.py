@@ -48,7 +48,7 @@ class Options:
 class Selection(NamedTuple):
     """The keys that each row of sparse decode attends to."""
 
-    indices: Any  # [R, S] positions.
+    indices: Any  # Positions: [R, Hkv, S], or [R, S] if all heads share them.
     request_ids: Any  # [R] rows of the page table, or None for each row's own number.
 
 
@@ -226,8 +226,27 @@ def check_table(page_table: ArrayLike, size: int | str, *, why: str) -> jax.Arra
     return table
 
 
+def check_requests(
+    size: int, page_table: ArrayLike, request_ids: ArrayLike | None
+) -> tuple[jax.Array, jax.Array | None]:
+    """Returns the table, and the requests of so many rows. The table is never empty."""
+    if request_ids is None:
+        table = check_table(page_table, size, why="one row for each of q; or pass request_ids")
+        return table, None
+    table = check_table(page_table, "B", why="one row for each request")
+    ids = checks.integers("request_ids", request_ids, (size,), why="one for each row of q")
+    if not len(table):  # Then no row has a request.
+        return jnp.full((1, 1), -1, jnp.int32), jnp.full_like(ids, -1)
+    return table, ids
+
+
 def operand_dtype(spec: CacheSpec, q_dtype: np.dtype) -> np.dtype:
-    """Returns the dtype in which a kernel multiplies. Queries and keys convert to it exactly."""
+    """Returns the dtype in which a kernel multiplies. Queries and keys convert to it exactly.
+
+    Only rows of "fp8_ds_mla" may be rounded, once their scales have been applied in float32.
+    """
+    if spec.is_ds_mla:
+        return q_dtype
     if spec.is_quantized and q_dtype != jnp.float32:
         return jnp.dtype(jnp.float16)
     return q_dtype if spec.dtype == q_dtype else jnp.dtype(jnp.float32)
@@ -239,7 +258,7 @@ def warn_of_float32(backend: Backend, options: Options, q: jax.Array) -> None:
     if backend == "xla" or options.target.interpret or keys == jnp.float32:
         return
     if operand_dtype(options.spec, q.dtype) == jnp.float32:
-        wanted = "bfloat16" if options.spec.is_quantized else keys.name
+        wanted = keys.name if keys in checks.FLOATS else "bfloat16"
         backends.warn_once(
             f"q is {q.dtype.name} and the keys are {keys.name}, so attention multiplies in float32 "
             f"and not on the tensor cores, which is slower. Pass q.astype(jnp.{wanted}); a rotary "

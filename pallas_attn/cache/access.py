@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from pallas_attn.cache import ds_mla
 from pallas_attn.cache.latent import LatentCache
 from pallas_attn.cache.layouts import CacheSpec, Side
 from pallas_attn.cache.paged import PagedKVCache
@@ -48,7 +49,7 @@ def read_kv(
     spec = describe(cache)
     slots = checks.integers("slots", slots, ("N",))
     if dtype is None:
-        dtype = jnp.float32 if spec.is_quantized else spec.dtype
+        dtype = spec.dtype if spec.dtype in checks.FLOATS else jnp.float32
     static = spec, checks.dtype_option("dtype", dtype, checks.FLOATS)
     return boundary.call(_read_kv, static, pools_of(cache), check_layer(spec, layer), slots)
 
@@ -58,7 +59,7 @@ def _read_kv(
 ) -> tuple[jax.Array, jax.Array]:
     spec, dtype = static
     live = in_pool(spec, slots)
-    k, v = read_tokens(spec, pools, layer, slots, live)
+    k, v = read_tokens(spec, pools, layer, slots[:, None], live[:, None])
     for index in layer:
         is_lost = (live & ~within(index, 0, spec.num_layers or 0))[:, None, None]
         k, v = (jnp.where(is_lost, jnp.nan, x) for x in (k, v))
@@ -68,16 +69,20 @@ def _read_kv(
 def read_tokens(
     spec: CacheSpec, pools: Pools, layer: tuple[jax.Array, ...], slots: jax.Array, live: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """Gathers float32 keys and values of `[*slots.shape, Hkv, D]`, with zeros where not `live`."""
+    """Gathers float32 keys and values of `[..., Hkv, D]`, with zeros where not `live`.
+
+    `slots` is `[..., Hkv]`, or `[..., 1]` if all heads read the same tokens.
+    """
+    flat = slots.reshape(-1, slots.shape[-1])
 
     def read(side: Side) -> jax.Array:
-        index = token_index(spec, side, layer, slots.ravel())
-        values = pool_of(pools, side).at[index].get(mode="clip").astype(jnp.float32)
+        stored = pool_of(pools, side).at[token_index(spec, side, layer, flat)].get(mode="clip")
+        values = ds_mla.decode(stored) if spec.is_ds_mla else stored.astype(jnp.float32)
         if (scale := scale_of(pools, side)) is not None:
-            index = scale_index(spec, scale, layer, slots.ravel())
+            index = scale_index(spec, scale, layer, flat)
             values *= scale.at[index].get(mode="clip")[..., None]
-        shape = *slots.shape, spec.num_kv_heads, spec.channels(side)
-        return jnp.where(live[..., None, None], values.reshape(shape), 0)
+        shape = *slots.shape[:-1], spec.num_kv_heads, spec.channels(side)
+        return jnp.where(live[..., None], values.reshape(shape), 0)
 
     k = read("k")
     return k, k[..., : spec.value_dim] if spec.is_latent else read("v")
@@ -145,11 +150,16 @@ def in_pool(spec: CacheSpec, slots: jax.Array) -> jax.Array:
 
 
 def token_index(spec: CacheSpec, side: Side, layer: tuple[Any, ...], slots: jax.Array) -> Any:
-    """Indexes `[N]` slots of a pool, which come out as `[N, Hkv, D]`."""
-    return *layer, *spec.token_index(side, *divmod(slots, spec.page_size))
+    """Indexes `[N]` slots of a pool, or `[N, Hkv]`. They come out as `[N, Hkv, D]`."""
+    return *layer, *spec.token_index(side, *_by_head(spec, slots))
 
 
 def scale_index(spec: CacheSpec, scale: Any, layer: tuple[Any, ...], slots: jax.Array) -> Any:
     """Indexes their scales, which broadcast to `[N, Hkv]`."""
     heads = jnp.arange(spec.num_kv_heads)
-    return spec.scale_index(scale, layer, heads, *divmod(slots[:, None], spec.page_size))
+    return spec.scale_index(scale, layer, heads, *_by_head(spec, slots))
+
+
+def _by_head(spec: CacheSpec, slots: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns pages and offsets that broadcast to `[N, Hkv]`."""
+    return divmod(slots if slots.ndim == 2 else slots[:, None], spec.page_size)

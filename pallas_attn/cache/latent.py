@@ -3,18 +3,20 @@
 import dataclasses
 import json
 import math
-from typing import Literal
+from typing import Literal, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from pallas_attn.cache import layouts
+from pallas_attn.cache import ds_mla, layouts
 from pallas_attn.cache.layouts import CacheSpec
 from pallas_attn.core import checks
 
-Format = Literal["plain"]
+Format = Literal["plain", "fp8_ds_mla"]
+
+_DTYPES = {"plain": checks.KV_DTYPES, "fp8_ds_mla": (jnp.dtype(jnp.uint8),)}
 
 
 @jax.tree_util.register_dataclass
@@ -32,7 +34,9 @@ class LatentCache:
       value_dim: The size of the latent, such as 512 of DeepSeek's 576. None means all of a row.
       scale: If quantised: a row is its stored value times this. float32, shaped `[]` or
         `[pages, page_size]`. None means 1. Per-token scales must not be negative.
-      format: How a row is stored. "plain" is one number for each channel.
+      format: How a row is stored. "plain" is one number for each channel. With "fp8_ds_mla",
+        `rows` is uint8 `[pages, page_size, 656]`, as vLLM holds DeepSeek V3.2's cache. Such a
+        row has 576 channels and its own scales. Pass `value_dim=512` with it.
     """
 
     rows: jax.Array
@@ -43,8 +47,7 @@ class LatentCache:
     def __post_init__(self) -> None:
         if self.value_dim is not None:
             object.__setattr__(self, "value_dim", checks.count("value_dim", self.value_dim))
-        if self.format != "plain":
-            raise ValueError(f'format must be "plain", got {self.format!r}.')
+        _check_format(self.format)
 
     @classmethod
     def zeros(
@@ -65,7 +68,8 @@ class LatentCache:
           num_pages: The pages in each layer.
           page_size: Tokens per page.
           width: The channels of a row: `kv_lora_rank + qk_rope_head_dim`.
-          dtype: bfloat16, float16, float32, float8_e4m3fn, float8_e5m2 or int8.
+          dtype: bfloat16, float16, float32, float8_e4m3fn, float8_e5m2 or int8. For
+            "fp8_ds_mla" it is uint8, and the width 576.
           value_dim: Those that are the value, `kv_lora_rank`. By default, all.
           per_token_scales: Gives a quantised cache scales that `append_latent` fills in.
           num_layers: Adds a leading layer axis.
@@ -75,14 +79,21 @@ class LatentCache:
         >>> pa.LatentCache.zeros(8, 64, 576, jnp.bfloat16, value_dim=512).rows.shape
         (8, 64, 576)
         """
-        dtype = checks.dtype_option("dtype", dtype, checks.KV_DTYPES)
+        _check_format(format)
+        dtype = checks.dtype_option(f'dtype, with format="{format}",', dtype, _DTYPES[format])
         layouts.check_per_token_scales(per_token_scales, dtype)
         layers = () if num_layers is None else (checks.count("num_layers", num_layers),)
         pages = checks.count("num_pages", num_pages), checks.count("page_size", page_size)
         width = checks.count("width", width)
         if value_dim is not None:
             _check_value_dim(checks.count("value_dim", value_dim), width)
-        rows = jnp.zeros((*layers, *pages, width), dtype)
+        if format == "fp8_ds_mla" and width != ds_mla.WIDTH:
+            raise ValueError(
+                f'width must be {ds_mla.WIDTH} with format="fp8_ds_mla", got {width}. It counts '
+                f"the channels of a row, which take {ds_mla.ROW_BYTES} bytes."
+            )
+        stored = ds_mla.ROW_BYTES if format == "fp8_ds_mla" else width
+        rows = jnp.zeros((*layers, *pages, stored), dtype)
         scale = jnp.ones(rows.shape[:-1], jnp.float32) if per_token_scales else None
         return cls(rows, value_dim, scale, format)
 
@@ -125,12 +136,14 @@ def describe_latent(cache: LatentCache) -> CacheSpec:
     """Checks that a cache's arrays agree, and returns what is static about it."""
     rows = cache.rows
     checks.is_array("cache.rows", rows)
-    axes = ("pages", "page_size", "W")
+    _check_dtype(rows.dtype, cache.format)
+    is_ds_mla = cache.format == "fp8_ds_mla"
+    axes = ("pages", "page_size", ds_mla.ROW_BYTES if is_ds_mla else "W")
     checks.shape("cache.rows", rows, axes, ("layer", *axes), why="it has no axis of heads")
-    checks.dtype("cache.rows", rows.dtype, checks.KV_DTYPES)
     if not math.prod(rows.shape):
         raise ValueError(f"cache.rows must not have an empty axis, got {list(rows.shape)}.")
-    *layers, num_pages, page_size, width = rows.shape
+    *layers, num_pages, page_size, stored = rows.shape
+    width = ds_mla.WIDTH if is_ds_mla else stored
     spec = CacheSpec(
         layout="latent",
         dtype=jnp.dtype(rows.dtype),
@@ -144,6 +157,25 @@ def describe_latent(cache: LatentCache) -> CacheSpec:
     _check_value_dim(spec.value_dim, width)
     layouts.check_scale("cache.scale", cache.scale, spec, why="per tensor or per token")
     return spec
+
+
+def _check_format(format: str) -> None:
+    if format not in get_args(Format):
+        raise ValueError(f'format must be "plain" or "fp8_ds_mla", got {format!r}.')
+
+
+def _check_dtype(dtype: np.dtype, format: Format) -> None:
+    if format == "plain" and dtype == jnp.uint8:
+        raise ValueError(
+            f"cache.rows is uint8. If its rows are DeepSeek's {ds_mla.ROW_BYTES} bytes, pass "
+            'format="fp8_ds_mla". If they are FP8 numbers, pass rows.view(jnp.float8_e4m3fn).'
+        )
+    if format == "fp8_ds_mla" and dtype != jnp.uint8:
+        raise ValueError(
+            f'cache.rows must have dtype uint8 with format="fp8_ds_mla", got {dtype.name}. '
+            "Pass rows.view(jnp.uint8), which keeps the bytes."
+        )
+    checks.dtype("cache.rows", dtype, _DTYPES[format])
 
 
 def _check_value_dim(value_dim: int, width: int) -> None:

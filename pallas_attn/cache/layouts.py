@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_attn.cache import ds_mla
 from pallas_attn.core import checks
 from pallas_attn.core.integers import divide
 
@@ -82,8 +83,13 @@ class CacheSpec:
 
     @property
     def is_quantized(self) -> bool:
-        """Whether a channel takes one byte. Only such a cache can have scales."""
+        """Whether a channel takes one byte. Only such a cache can have arrays of scales."""
         return self.dtype in checks.QUANTIZED
+
+    @property
+    def is_ds_mla(self) -> bool:
+        """Whether the pool holds the bytes of that format, whose rows bring their own scales."""
+        return self.dtype == jnp.uint8
 
     @property
     def sides(self) -> tuple[Side, ...]:
@@ -111,7 +117,9 @@ class CacheSpec:
         return self.head_dim if side == "k" else self.value_dim
 
     def stored_channels(self, side: Side) -> int:
-        """Returns the channels of a row in the pool that holds `side`."""
+        """Returns the elements of a row in the pool that holds `side`."""
+        if self.is_ds_mla:
+            return ds_mla.ROW_BYTES
         return self.head_dim if self.is_latent else self.channels(side)
 
     def pool_shape(self, side: Side) -> tuple[int, ...]:
@@ -157,15 +165,25 @@ class CacheSpec:
             at["token/x"], at["token%x"] = divide(token, self.vector)
         return tuple(at.get(axis, slice(None)) for axis in self.axes(side))
 
+    def row_number(self, side: Side, layer: Any, page: Any, token: Any, head: Any) -> Any:
+        """Returns a row's place among all those of its pool, unless the layout is vectorized."""
+        strides = self.strides(side)
+        size = self.stored_channels(side)
+        first = strides.first // size + layer * (strides.layer // size)
+        first += head * (strides.head // size)
+        return page * (strides.page // size) + token * (strides.token.outer // size) + first
+
+    def scale_number(self, layer: Any, page: Any, token: Any, head: Any) -> Any:
+        """Returns the same for a per-token scale."""
+        return ((layer * self.num_pages + page) * self.num_kv_heads + head) * self.page_size + token
+
     def token_index(self, side: Side, page: jax.Array, token: jax.Array) -> tuple[jax.Array, ...]:
-        """Indexes N tokens of one layer, which come out as [N, Hkv, D].
+        """Indexes `[N, 1]` or `[N, Hkv]` tokens of one layer, which come out as `[N, Hkv, D]`.
 
         The indexed axes are always the leading ones, in order. XLA transposes the whole pool
         to serve any other gather or scatter.
         """
         head = jnp.arange(self.num_kv_heads)[None, :]
-        page = page[:, None]
-        token = token[:, None]
         if self.layout != "vectorized":
             return self.row_index(side, page, token, head)[:-1]
         channel = jnp.arange(self.channels(side))[None, None, :]
@@ -199,6 +217,8 @@ def check_scale(name: str, scale: Any, spec: CacheSpec, *, why: str) -> None:
     if scale is None:
         return
     checks.is_array(name, scale)
+    if spec.is_ds_mla:
+        raise ValueError(f'{name} must be None, since rows of "fp8_ds_mla" hold their own scales.')
     if not spec.is_quantized:
         raise ValueError(
             f"{name} is for FP8 and int8 caches, but this is {spec.dtype.name}. Pass None."

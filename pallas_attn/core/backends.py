@@ -178,13 +178,6 @@ def load(backend: Backend, *, beside: str) -> Any:
     return importlib.import_module(f"..{backend}", beside)
 
 
-def triton_launches_from_host(target: Target) -> bool:
-    """Says whether Triton would run outside XLA's CUDA graphs, as with jax-triton 0.3.1."""
-    if target.interpret or unavailable("triton", target):
-        return False
-    return importlib.import_module("jax_triton").__version_info__ < (0, 4)
-
-
 def ask(rules: Rules, *call: Any) -> Reasons:
     """Returns each kernel's reason not to take a call."""
     return {kernel: rule.unsupported(*call) for kernel, rule in rules.items()}

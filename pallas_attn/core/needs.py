@@ -35,6 +35,7 @@ NAMES: dict[Part, dict[str, str]] = {
             FragmentedArray:_is_signed:_layout:_registers FragmentedArray.splat:is_signed
             TiledLayout:_check_canonical:vector_dim
             ThreadSubset.WARPGROUP c single_thread thread_idx utils.bitcast utils.bitwidth
+            utils.dtype_to_ir_type FragmentedArray.min
             utils.getelementptr utils.is_signed utils.memref_ptr utils.shfl_bfly utils.vector_concat
             utils.vector_slice utils.warpgroup_barrier warpgroup_barrier when
             FragmentedArray.registers TiledLayout.base_tile_shape TiledLayout.canonicalize
@@ -43,14 +44,16 @@ NAMES: dict[Part, dict[str, str]] = {
         "jaxlib.mlir.ir": "IndexType.get IntegerType.get_signless Type.parse VectorType.get",
         "jaxlib.mlir.dialects.arith": """
             CmpIPredicate.eq CmpIPredicate.sge addf addi andi cmpi extui muli ori remui select
+            subi
         """,
+        "jaxlib.mlir.dialects.gpu": "barrier",
         "jaxlib.mlir.dialects.llvm": """
             AtomicBinOp.add AtomicOrdering.monotonic addrspacecast atomicrmw:syncscope extractvalue
             inline_asm:has_side_effects inttoptr load:alignment ptrtoint store
         """,
         "jaxlib.mlir.dialects.memref": "store",
         "jaxlib.mlir.dialects.nvvm": "vote_sync",
-        "jaxlib.mlir.dialects.vector": "bitcast broadcast extract shuffle",
+        "jaxlib.mlir.dialects.vector": "bitcast broadcast extract from_elements shuffle",
         "pallas_attn.parts.mosaic.versions": "RefUnion",  # It has one of two homes.
     },
     "interpreter": {
@@ -63,10 +66,10 @@ NAMES: dict[Part, dict[str, str]] = {
         "jax_triton": "triton_call",
         "triton": "jit next_power_of_2",
         "triton.language": """
-            PropagateNan.ALL
+            PropagateNan.ALL broadcast_to pointer_type
             abs arange bfloat16 cast cdiv constexpr cumsum debug_barrier dot:input_precision dtype
             exp2 expand_dims float16 float32 float8e4nv fma full int32 int64 load log max
-            max_contiguous maximum min minimum multiple_of num_programs permute program_id
+            max_contiguous maximum:propagate_nan min minimum multiple_of num_programs permute program_id
             range:num_stages reshape rsqrt split static_range store sum tensor
             trans tuple uint16 uint8 where zeros
         """,

@@ -53,8 +53,9 @@ def attend(
     """Returns the output and the log-sum-exp of `q [b, t, Hq, D]`.
 
     The mask's fields broadcast to `[b, t]`. Unless the caller gave it, its ranges leave no gaps and
-    neither end falls along t. `slots_of` says where the cache holds keys `[b, s]`. A key on no page
-    makes its request's rows NaN, unless it comes from a selection, which skips it.
+    neither end falls along t. `slots_of` says where the cache holds keys `[b, s]`, or with a
+    selection for each head `[b, s, h]`. A key on no page makes its request's rows NaN, unless it
+    comes from a selection, which skips it.
     """
     spec = options.spec
     shape = q.shape[:-1]
@@ -71,19 +72,19 @@ def attend(
     def read_block(origin: jax.Array) -> softmax.State:
         keys = origin + jnp.arange(block)
         seen = by_key.sees(keys[:, None])
-        live = seen.any(axis=1) if has_gaps else keys < last
-        slots = slots_of(keys)
+        live = (seen.any(axis=1) if has_gaps else keys < last)[..., None]
+        slots = jnp.atleast_3d(slots_of(keys))
         found = in_pool(spec, slots)
         if operands.selection is not None:
             live &= found
         k, v = read_tokens(spec, operands.cache, operands.layer, slots, live)
         scores = jnp.einsum("bthgd,bshd->bthgs", q, k, precision=lax.Precision.HIGHEST)
         logits = softmax.cap_logits(scores * scale, options.soft_cap, _cap)
-        logits = jnp.where((seen & live[:, None])[:, :, None, None], logits, -jnp.inf)
+        logits = jnp.where(seen[:, :, None, None] & live.mT[:, None, :, None], logits, -jnp.inf)
         row_max = logits.max(axis=-1, initial=softmax.NO_LOGIT)
         weights = weigh(logits - row_max[..., None])
         acc = jnp.einsum("bthgs,bshd->bthgd", weights, v, precision=lax.Precision.HIGHEST)
-        bad_page = (live & ~found).any(axis=1)[:, None, None, None]
+        bad_page = (live & ~found).any(axis=(1, 2))[:, None, None, None]
         for layer in operands.layer:
             bad_page |= ~within(layer, 0, spec.num_layers or 0) & (origin < last)[..., None, None]
         row_sum = jnp.where(bad_page, jnp.nan, weights.sum(axis=-1))

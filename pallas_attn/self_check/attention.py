@@ -63,29 +63,29 @@ def checks() -> Iterator[Check]:
         cache = pa.PagedKVCache.zeros(*shape, dtype, per_token_scales=name == "FP8")
         new = (cache, k, v, slots)
         stored = np.array([k, v])
-        yield _append(f"append_kv, {name}", pa.append_kv, new, stored, limit, tokens)
+        yield append_check(f"append_kv, {name}", pa.append_kv, new, stored, limit, tokens)
         cache = pa.append_kv(*new, backend="xla")
 
-        want = _attend_each(q, [tokens(cache)[:, requests == b] for b in range(len(lens))])
+        want = attend_each(q, [tokens(cache)[:, requests == b] for b in range(len(lens))])
         args = (q, cache, table, lens)
-        yield _attention(f"plan_decode + paged_decode, {name}", planned, args, want)
+        yield attention_check(f"plan_decode + paged_decode, {name}", planned, args, want)
         split = functools.partial(pa.paged_decode, split_size=128)  # It cuts only one request.
-        yield _attention(f"paged_decode, split, {name}", split, args, want)
+        yield attention_check(f"paged_decode, split, {name}", split, args, want)
 
-        want = _attend_each(q, [tokens(cache)[:, chosen(b)] for b in range(len(lens))])
+        want = attend_each(q, [tokens(cache)[:, chosen(b)] for b in range(len(lens))])
         selection = (q, cache, table, indices)
-        yield _attention(f"sparse_decode, {name}", pa.sparse_decode, selection, want)
+        yield attention_check(f"sparse_decode, {name}", pa.sparse_decode, selection, want)
 
         want = _attend_chunks(chunks, tokens(cache), _LENS)
         batch = (chunks, cache, table, lens, cu_q_lens)
-        yield _attention(f"paged_prefill, {name}", pa.paged_prefill, batch, want)
+        yield attention_check(f"paged_prefill, {name}", pa.paged_prefill, batch, want)
 
     empty = pa.PagedKVCache.zeros(*shape, jnp.bfloat16, layout="vectorized")
     args = (q, pa.append_kv(empty, k, v, slots, backend="xla"), table, lens)
-    want = _attend_each(
+    want = attend_each(
         q, [np.array([k, v], np.float64)[:, requests == b] for b in range(len(lens))]
     )
-    yield _attention("paged_decode, vectorized", pa.paged_decode, args, want)
+    yield attention_check("paged_decode, vectorized", pa.paged_decode, args, want)
 
     yield from _mask_checks(table, slots, np.array([k, v]), tokens)
     yield from _latent_checks(table, slots)
@@ -94,7 +94,7 @@ def checks() -> Iterator[Check]:
     packing = {"cu_q_lens": cu_q_lens, "cu_kv_lens": np.cumsum([0, *_LONG_LENS])}
     packed: Any = functools.partial(pa.prefill, **packing)
     want = _attend_chunks(chunks, long, _LONG_LENS)
-    yield _attention("prefill, packed, split", packed, (chunks, *long), want)
+    yield attention_check("prefill, packed, split", packed, (chunks, *long), want)
 
     outs = rng.standard_normal((4, _Q_HEADS, _HEAD_DIM), np.float32)
     lses = rng.normal(size=(4, _Q_HEADS))
@@ -121,16 +121,20 @@ def _mask_checks(
 
     batch, tokens = filled(jnp.int8)
     starts, stops = np.array([[200, 0, 9, 5], [length, 70, 9, 6]])
-    want = _attend_each(q, [tokens[:, i:j] for i, j in zip(starts, stops, strict=True)])
+    want = attend_each(q, [tokens[:, i:j] for i, j in zip(starts, stops, strict=True)])
     ranged: Any = functools.partial(pa.paged_prefill, key_ranges=(starts, stops))
-    yield _attention("paged_prefill, key_ranges, int8", ranged, (q, *batch, np.array([0, 4])), want)
+    yield attention_check(
+        "paged_prefill, key_ranges, int8", ranged, (q, *batch, np.array([0, 4])), want
+    )
 
     batch, tokens = filled(jnp.float8_e5m2)
     tree = np.array([[1, 0, 0, 0], [1, 1, 0, 0], [1, 0, 1, 0], [1, 1, 0, 1]], bool)
     seen = np.pad(tree, ((0, 0), (length - len(tree), 0)), constant_values=True)
-    out, lse = _attend_each(q, [tokens[:, row] for row in seen])
+    out, lse = attend_each(q, [tokens[:, row] for row in seen])
     drafts: Any = functools.partial(pa.paged_decode, tree_mask=tree[None])
-    yield _attention("paged_decode, tree, e5m2", drafts, (q[None], *batch), (out[None], lse[None]))
+    yield attention_check(
+        "paged_decode, tree, e5m2", drafts, (q[None], *batch), (out[None], lse[None])
+    )
 
 
 def _rollout_checks() -> Iterator[Check]:
@@ -164,15 +168,15 @@ def _rollout_checks() -> Iterator[Check]:
     yield Check("fork + copy_slots + read_kv", last_row, (cache,), tuple(tokens), limit=0)
 
     q = rng.normal(size=(len(lens), _Q_HEADS, _HEAD_DIM)).astype(jnp.bfloat16)
-    want = _attend_each(q, [tokens] * len(lens), _LATENT_SCALE)
-    yield _attention("paged_decode, shared prefix", shared, (q, *fork(cache)), want)
+    want = attend_each(q, [tokens] * len(lens), _LATENT_SCALE)
+    yield attention_check("paged_decode, shared prefix", shared, (q, *fork(cache)), want)
 
     rows = rng.normal(size=(_FORKED_PAGES, _PAGE_SIZE, _WIDTH)).astype(jnp.bfloat16)
     tokens = np.array([rows, rows]).reshape(2, -1, 1, _WIDTH)[:, :_PROMPT]
     q = rng.normal(size=(len(lens), 4, _WIDTH)).astype(jnp.bfloat16)
-    out, lse = _attend_each(q, [tokens] * len(lens), _LATENT_SCALE)
+    out, lse = attend_each(q, [tokens] * len(lens), _LATENT_SCALE)
     args = q, *fork(pa.LatentCache(jnp.asarray(rows), _LATENT))
-    yield _attention("paged_decode, shared latent", shared, args, (out[..., :_LATENT], lse))
+    yield attention_check("paged_decode, shared latent", shared, args, (out[..., :_LATENT], lse))
 
 
 def _latent_checks(table: np.ndarray, slots: np.ndarray) -> Iterator[Check]:
@@ -185,18 +189,18 @@ def _latent_checks(table: np.ndarray, slots: np.ndarray) -> Iterator[Check]:
         return np.asarray(cache.rows).reshape(-1, _WIDTH)[slots]
 
     new = (cache, rows, slots)
-    yield _append("append_latent", pa.append_latent, new, rows, 0, stored)
+    yield append_check("append_latent", pa.append_latent, new, rows, 0, stored)
     batch = (pa.append_latent(*new, backend="xla"), table, np.array(_LENS))
     tokens = np.array([rows, rows])[:, :, None]
 
     def check(name: str, function: Any, args: tuple[Any, ...], want: _Results) -> Check:
         out, lse = want
         run = functools.partial(function, scale=_LATENT_SCALE)
-        return _attention(name, run, args, (out[..., :_LATENT], lse))
+        return attention_check(name, run, args, (out[..., :_LATENT], lse))
 
     for heads in (8, 32):
         q = rng.normal(size=(len(_LENS), heads, _WIDTH)).astype(jnp.bfloat16)
-        want = _attend_each(q, np.split(tokens, np.cumsum(_LENS)[:-1], axis=1), _LATENT_SCALE)
+        want = attend_each(q, np.split(tokens, np.cumsum(_LENS)[:-1], axis=1), _LATENT_SCALE)
         yield check(f"paged_decode, latent, {heads} heads", pa.paged_decode, (q, *batch), want)
 
     cu_q_lens = np.cumsum([0, *_Q_LENS])
@@ -205,11 +209,15 @@ def _latent_checks(table: np.ndarray, slots: np.ndarray) -> Iterator[Check]:
     yield check("paged_prefill, latent", pa.paged_prefill, (q, *batch, cu_q_lens), want)
 
 
-def _append(name: str, run: Any, args: Any, want: np.ndarray, limit: float, read: Any) -> Check:
+def append_check(
+    name: str, run: Any, args: Any, want: np.ndarray, limit: float, read: Any
+) -> Check:
+    """Returns the row of a call that writes to its first argument."""
     return Check(name, run, args, want, limit, has_kernel=True, read=read, donated=0)
 
 
-def _attention(name: str, function: Any, args: tuple[Any, ...], want: _Results) -> Check:
+def attention_check(name: str, function: Any, args: tuple[Any, ...], want: _Results) -> Check:
+    """Returns the row of a call that can give a log-sum-exp."""
     run = functools.partial(function, return_lse=True)
     return Check(name, run, args, want, BF16_LIMIT, has_kernel=True)
 
@@ -223,10 +231,10 @@ def _attend_chunks(
         for stop, length, q_len in zip(np.cumsum(lens), lens, _Q_LENS, strict=True)
         for last in range(stop - q_len, stop)
     ]
-    return _attend_each(q, seen, scale)
+    return attend_each(q, seen, scale)
 
 
-def _attend_each(q: np.ndarray, seen: list[np.ndarray], scale: float = _HEAD_DIM**-0.5) -> _Results:
+def attend_each(q: np.ndarray, seen: list[np.ndarray], scale: float = _HEAD_DIM**-0.5) -> _Results:
     """Attends each token of `q` to its own `[2, keys, Hkv, D]` keys and values."""
     outs = []
     lses = []

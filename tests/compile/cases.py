@@ -13,6 +13,7 @@ import jax
 from pallas_attn.core import backends
 from pallas_attn.parts.mosaic.config import HEAD_DIMS, HEAD_SIZES, LATENT_SIZES
 from tests.support.call_shapes import (
+    DS_MLA,
     append,
     config_of,
     conv,
@@ -24,6 +25,7 @@ from tests.support.call_shapes import (
     merge,
     paged_prefill,
     prefill,
+    select,
     sharing,
     sparse,
     spec,
@@ -46,6 +48,14 @@ def _sparse_grid():
     """Its consumers are decode's, so the fewest rows and the most are enough."""
     for head_dim, cache, heads in itertools.product(HEAD_DIMS, (BF16, FP8), (8, 64)):
         yield head_dim, sparse(4, (heads, 1), head_dim, 1, BF16, cache, **extras(heads))
+    for cache, heads in itertools.product((BF16, FP8, DS_MLA), (16, 128)):
+        options = _LATENT | extras(heads) | {"width": 2048}
+        yield cache.__name__, sparse(128, (heads, 1), (576, 512), 64, BF16, cache, **options)
+
+
+def _select_grid():
+    for width, dtype, chunks in itertools.product(HEAD_DIMS, (FP8, BF16), (False, True)):
+        yield width, select(512, 64, width, BF16, dtype, chunks=chunks, capacity=8192)
 
 
 def _prefill_grid():
@@ -99,6 +109,7 @@ def _conv_grid():
 GRIDS = {
     "decode": _decode_grid,
     "sparse": _sparse_grid,
+    "select": _select_grid,
     "prefill": _prefill_grid,
     "latent decode": _latent_decode_grid,
     "latent prefill": _latent_prefill_grid,
@@ -183,6 +194,7 @@ SINGLE_LAUNCHES = {
     "append": append(8192, 128, BF16),
     "append, FP8, vectorized": append(8192, 256, FP8, "vectorized"),
     "append, latent, int8": append(64, 576, INT8, "latent"),
+    "append, 656 bytes": append(64, 576, DS_MLA, "latent"),
     "conv, decode": conv(32, (32,), 12288),
     "conv, drafts": conv(32, (32, 4), 8192, drafts=True),
     "conv, packed, float32": conv(8, (8192,), 12288, dtype=FP32),
@@ -199,8 +211,11 @@ _OTHER_PATHS = {
     "dense prefill, unaligned, every option": prefill(4099, (14, 2), 256, **extras(14)),
     "dense prefill, unaligned, 192/128": prefill(4099, (8, 8), (192, 128)),
     "dense prefill, unaligned, 512": prefill(4099, (8, 2), 512),
-    "sparse, latent": sparse(4, (64, 1), (576, 512), 1, BF16, BF16, **_LATENT, **extras(64)),
     "sparse, 512": sparse(4, (64, 1), 512, 1, BF16, BF16, **extras(64)),
+    "sparse, 512, FP8": sparse(4, (8, 1), 512, 1, BF16, FP8, **extras(8)),
+    "decode, 656 bytes": decode(48, 2, (32, 1), (576, 512), 64, FP16, DS_MLA, **_LATENT),
+    "select, one row": select(1, 64, 128, FP8, FP8, chunks=False),
+    "select, in parts": select(8, 4, 128, FP8, FP8, capacity=2**20),
     "sharing, and its planner": sharing(
         512, 1, (32, 8), 128, 16, BF16, BF16, window=4096, with_planner=True
     ),
@@ -249,6 +264,9 @@ TRITON = {
     "decode, float32, D 256": decode(1, 1, (24, 4), 256, 64, FP32, FP32),
     "shared prefixes": sharing(64, 1, (32, 8), 128, 16, BF16, BF16),
     "sparse, D 256": sparse(16, (6, 1), 256, 784, FP16, FP16),
+    "sparse, 656 bytes": sparse(16, (16, 1), (576, 512), 64, BF16, DS_MLA, **_LATENT),
+    "select": select(16, 64, 128, FP8, FP8),
+    "append, 656 bytes": append(64, 576, DS_MLA, "latent"),
     "prefill, D 64": prefill(4096, (32, 4), 64),
     "paged prefill, FP8, D 128": paged_prefill((32, 8), 128, 16, BF16, FP8),
     "paged prefill, D 96, vectorized": paged_prefill((32, 8), 96, 16, BF16, BF16, "vectorized"),

@@ -19,6 +19,8 @@ from tests.latent import cases as latent_cases
 from tests.masks import cases as mask_cases
 from tests.prefill import cases as prefill_cases
 from tests.prefill.problems import make_prefill
+from tests.select import cases as select_cases
+from tests.select.problems import make_selecting
 from tests.support import call_shapes
 from tests.support.machine import lower_for_hopper, needs_mosaic
 from tests.support.problems import BF16, FP32, make_problem
@@ -27,6 +29,7 @@ pytestmark = needs_mosaic
 
 
 DECODE = CASES | latent_cases.DECODE
+SPARSE = sparse_cases.CASES | latent_cases.SPARSE
 PREFILL = prefill_cases.CASES | latent_cases.PREFILL
 
 
@@ -69,9 +72,15 @@ def test_masks_lower_with_a_program_for_each_size_of_tile():
     assert "@mosaic_gpu" in lower_for_hopper(function, *args)
 
 
-@pytest.mark.parametrize("name", sparse_cases.CASES)
+@pytest.mark.parametrize("name", select_cases.CASES)
+def test_select_lowers(name):
+    problem = make_selecting(**select_cases.CASES[name])
+    assert lower_for_hopper(problem.function(None), *problem.args).count("@mosaic_gpu") == 2
+
+
+@pytest.mark.parametrize("name", SPARSE)
 def test_sparse_decode_lowers(name):
-    problem, call = sparse_cases.CASES[name]
+    problem, call = SPARSE[name]
     problem = make_sparse(**problem)
     assert "@mosaic_gpu" in lower_for_hopper(problem.function("mosaic", **call), *problem.args)
 

@@ -1,10 +1,10 @@
 """Batches whose requests share pages, and the calls on them that every back end must get right."""
 
+import dataclasses
 import itertools
 
 import numpy as np
 
-from reference import Pool
 from tests.decode.cases import case, sinks
 from tests.support.problems import (
     BF16,
@@ -40,7 +40,7 @@ def make_shared(lens, groups, *, window=None, page_size=16, q_len=1, seed=0, **p
     def poisoned(pool):
         stored = pool.stored.copy()
         stored[~live] = np.float32(np.nan).astype(stored.dtype)
-        return Pool(stored, pool.scale)
+        return dataclasses.replace(pool, stored=stored)
 
     pools = {"keys": poisoned(problem.keys), "values": poisoned(problem.values)}
     return problem.replace(table=table, window=window, **pools)

@@ -32,7 +32,9 @@ CASES = {
         page_size=3,
         call={"split_size": 50, "soft_cap": 5.0, "scale": -0.3},
     ),
-    "fp8_per_token": case([200, 7], 200, scales="token", heads=(4, 2), layout="heads_first"),
+    "fp8_per_token": case(
+        [200, 7], 200, scales="token", heads=(4, 2), layout="heads_first", by_head=True
+    ),
     "fp8_per_head": case([60], 1, invalid=0, scales="head", heads=(2, 2), layout="HND", dtype=FP16),
 }
 
@@ -42,7 +44,15 @@ BEYOND_MOSAIC = {
     "head_dim_96": (case([100], 40, head_dim=96, value_dim=80), "not 96"),
     "vectorized": (case([100, 7], 33, layout="vectorized", heads=(4, 2)), "vectorized"),
     "vectorized_transposed_fp8": (
-        case([100], 50, layout="vectorized", transposed_v=True, scales=("tensor", "token")),
+        case(
+            [100],
+            50,
+            heads=(2, 2),
+            by_head=True,
+            layout="vectorized",
+            transposed_v=True,
+            scales=("tensor", "token"),
+        ),
         "vectorized",
     ),
 }
@@ -70,6 +80,7 @@ def _drawn_cases():
                 layout=next(layouts),
                 dtype=(BF16, FP16)[i % 2],
                 page_size=pick(1, 5, 16, 64, 784),
+                by_head=i % 3 == 0,
                 seed=i,
                 call=pick({}, {}, {"split_size": 256})
                 | {"soft_cap": pick(None, None, 30.0), "sinks": pick(None, sinks(q_heads))},

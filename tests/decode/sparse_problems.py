@@ -74,6 +74,7 @@ def make_sparse(
     poison=np.nan,
     seed=0,
     q=None,
+    by_head=False,
     **pools,
 ):
     """`selection` is the indices, or a width to draw them for, with an `invalid` share."""
@@ -89,16 +90,19 @@ def make_sparse(
     requests = np.arange(len(lens)) if request_ids is None else request_ids
     own = requests.clip(0, len(lens) - 1)
     if isinstance(selection, int):
-        shape, end = (len(requests), selection), table.shape[1] * page_size
+        shape, end = (len(requests), selection * heads[1] ** by_head), table.shape[1] * page_size
         drawn = rng.integers(0, np.maximum(lens[own, None], 1), shape)
         wrong = rng.choice([-1, -1, -page_size, -INT32_MAX - 1, end - 1, end, INT32_MAX], shape)
         selection = np.where(rng.random(shape) < invalid, wrong, drawn)
     indices = np.asarray(selection, np.int32)
+    if by_head:
+        indices = indices.reshape(len(requests), heads[1], -1)
 
-    dead = np.ones((num_pages, page_size), bool)
-    for request, row in zip(own[own == requests], indices[own == requests], strict=True):
-        chosen = row[(row >= 0) & (row < lens[request])]
-        dead[table[request, chosen // page_size], chosen % page_size] = False
+    dead = np.ones((num_pages, page_size, heads[1]), bool)
+    for request, lists in zip(own[own == requests], indices[own == requests], strict=True):
+        for head, row in enumerate(np.broadcast_to(lists, (heads[1], lists.shape[-1]))):
+            chosen = row[(row >= 0) & (row < lens[request])]
+            dead[table[request, chosen // page_size], chosen % page_size, head] = False
     for pool in (keys, values):
         pool.stored[dead] = np.float32(poison).astype(pool.stored.dtype)
         if np.ndim(pool.scale) == 3:

@@ -169,3 +169,21 @@ def test_planning_kernel_writes_the_same_tables(size, max_splits):
     lens = np.random.default_rng(0).integers(-9, 9000, size, np.int32)
     got = boundary.call(tabulate, (schedule, backends.current_target()), lens)
     assert_same_bits(got, boundary.call(StreamK.tabulate, schedule, lens))
+
+
+@pytest.mark.parametrize(
+    ("size", "workers", "width", "is_stream_k"),
+    [
+        (48, 33, 2048, True),
+        (70, 66, 2051, True),
+        (4, 3, 5000, True),
+        (128, 66, 2048, False),
+        (16, 132, 64, False),
+    ],
+)
+def test_equal_lengths_take_stream_k_only_where_whole_rows_would_idle_workers(
+    size, workers, width, is_stream_k
+):
+    schedule = splitting.for_equal_lengths(DecodeBatch(size, 1, None, 64), workers, width)
+    assert schedule.is_stream_k == is_stream_k
+    check_schedule(schedule, [width] * size)

@@ -6,6 +6,7 @@ import numpy as np
 
 from tests.decode.cases import case as decode_case
 from tests.decode.cases import sinks
+from tests.decode.sparse_cases import case as sparse_case
 from tests.prefill.cases import case as prefill_case
 from tests.support.problems import BF16, FP16, FP32, picker
 
@@ -38,6 +39,7 @@ DECODE = {
     ),
     "latent_of_256": decode_case([150, 9], **latent(32, (256, 64), scales="tensor", page_size=48)),
     "many_pieces": decode_case([280], **latent(1, page_size=16, call={"split_size": 16})),
+    "ds_mla": decode_case([130, 0], q_len=2, **latent(3, scales="any ds_mla", page_size=5)),
     "keys_of_192": decode_case([150, 9], heads=(8, 2), scales="token", **_EXPANDED),
     "heads_of_512": decode_case([150], heads=(8, 2), head_dim=512, page_size=64),
     "heads_of_512_fp8": decode_case([70], heads=(8, 1), head_dim=512, q_len=2, scales="token"),
@@ -54,6 +56,8 @@ PREFILL = {
     "keys_of_192": prefill_case("packed", [(70, 140), 3], heads=(2, 2), **_EXPANDED),
     "heads_of_512": prefill_case("dense", [(20, 140)], heads=(4, 1), head_dim=512),
 }
+
+SPARSE = {"ds_mla": sparse_case([300], 150, **latent(20, scales="ds_mla"))}
 
 # The Mosaic kernel refuses these, with a reason that holds the given words.
 BEYOND_MOSAIC = {
@@ -84,10 +88,15 @@ def _drawn_shapes(pick):
         yield {"heads": (group * kv_heads, kv_heads), "scales": scales, "layout": layout} | sizes
 
 
+def _ds_mla_shapes():
+    for heads, scales in zip(_HEADS, itertools.cycle(("ds_mla", "any ds_mla"))):
+        yield latent(heads, scales=scales)
+
+
 def _drawn_decode():
     rng = np.random.default_rng(0)
     pick = picker(rng)
-    for i, shape in enumerate(_drawn_shapes(pick)):
+    for i, shape in enumerate(itertools.chain(_drawn_shapes(pick), _ds_mla_shapes())):
         lens = [0, *rng.lognormal(6, 1.3, pick(1, 5, 12)).astype(int).clip(0, 5000)]
         call = pick({}, {}, {"plan": {}}, {"num_splits": 5}, {"split_size": 256})
         problem = {
@@ -128,6 +137,23 @@ def _drawn_prefill():
         yield f"drawn_{i}", prefill_case(form, requests, **shape | problem)
 
 
+def _drawn_sparse():
+    rng = np.random.default_rng(2)
+    pick = picker(rng)
+    shapes = list(_drawn_shapes(pick))
+    for i, shape in enumerate([*shapes[:20:3], *shapes[20::2], *shapes[39::2], *_ds_mla_shapes()]):
+        call = pick({}, {}, {"split_size": 256}) | _drawn_options(pick, shape["heads"][0])
+        problem = {
+            "call": shape.get("call", {}) | call,
+            "request_ids": rng.integers(-1, 3, pick(1, 7, 7, 80 if shape["heads"][0] < 96 else 9)),
+            "dtype": pick(BF16, BF16, FP16),
+            "page_size": pick(1, 16, 64),
+            "by_head": pick(False, True),
+            "seed": i,
+        }
+        yield f"drawn_{i}", sparse_case([900, 2000, 30], pick(64, 300, 515), **shape | problem)
+
+
 GPU_DECODE = dict(_drawn_decode()) | {
     # Each takes another line: even splits, whole requests, and the planner's tables.
     "equal_lengths": decode_case([900] * 7, **latent(128)),
@@ -137,3 +163,4 @@ GPU_DECODE = dict(_drawn_decode()) | {
     "deep_merge": decode_case([9000], **latent(128, call={"sinks": sinks(128)})),
 }
 GPU_PREFILL = dict(_drawn_prefill())
+GPU_SPARSE = dict(_drawn_sparse())

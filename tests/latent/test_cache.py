@@ -109,7 +109,7 @@ ERRORS = {
     "per_token_scales needs dtype float8": lambda: zeros(per_token_scales=True),
     "cache.rows must be an array": lambda: use([1.0]),
     r"cache.rows must have shape \[pages, page_size, W\]": lambda: use(POOL[0]),
-    "cache.rows must have dtype": lambda: use(POOL.view(np.uint8)),
+    "cache.rows must have dtype": lambda: use(POOL.astype(np.int16)),
     "cache.rows must not have an empty axis": lambda: use(POOL[:0]),
     r"rows.squeeze\(2\)": lambda: use(POOL[:, :, None]),
     "cache.scale is for FP8": lambda: use(POOL.astype(BF16), scale=np.ones((), FP32)),

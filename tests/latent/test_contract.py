@@ -9,8 +9,9 @@ from tests.latent.cases import (
     DECODE,
     GPU_DECODE,
     GPU_PREFILL,
+    GPU_SPARSE,
     PREFILL,
-    latent,
+    SPARSE,
 )
 from tests.prefill.problems import make_prefill
 from tests.support.machine import beyond_mosaic, leaving_to_gpu, on_gpu
@@ -42,19 +43,7 @@ def test_what_mosaic_refuses_by_name_the_others_serve(backend, name):
         make_problem(**problem).check(backend, **call)
 
 
-SELECTIONS = {
-    "latent": latent(20, scales="token"),
-    "16_bits": latent(16),
-    "no_rotary_part": latent(4, (512, 0), scales="tensor"),
-    "latent_of_256": latent(70, (256, 64)),
-    "keys_of_192": {"heads": (8, 2), "head_dim": 192, "value_dim": 128, "scales": "token"},
-    "heads_of_512": {"heads": (24, 2), "head_dim": 512},
-    "heads_of_512_fp8": {"heads": (24, 2), "head_dim": 512, "scales": "token"},
-}
-
-
-@pytest.mark.parametrize("name", ["latent", *on_gpu(*list(SELECTIONS)[1:])])
+@pytest.mark.parametrize("name", [*SPARSE, *on_gpu(*GPU_SPARSE)])
 def test_sparse_decode_matches_oracle(backend, name):
-    problem = dict(SELECTIONS[name])
-    call = problem.pop("call", {})
-    make_sparse([300], 150, **problem).check(backend, **call)
+    problem, call = (SPARSE | GPU_SPARSE)[name]
+    make_sparse(**problem).check(backend, **call)

@@ -45,20 +45,8 @@ def test_the_default_is_the_fastest_kernel_that_is_installed(monkeypatch):
     selected = call_shapes.sparse(2, (8, 2), 64, 1, BF16, BF16)
     assert [default(H100, *call) for call in (paged, selected)] == ["mosaic", "mosaic"]
     install(monkeypatch, "0.4.1", "3.9.0")
-    assert [default(H100, *x) for x in (paged, odd, selected)] == ["mosaic", "triton", "triton"]
+    assert [default(H100, *x) for x in (paged, odd, selected)] == ["mosaic", "triton", "mosaic"]
     assert [default(target, *paged) for target in (L4, MI355X)] == ["triton", "triton"]
-
-
-@needs_mosaic
-@pytest.mark.usefixtures("without_triton")
-def test_sparse_decode_launches_from_the_host_only_for_a_large_batch(monkeypatch):
-    def sparse_default(rows, target=H100, **options):
-        return default(target, *call_shapes.sparse(rows, (8, 1), 256, 16, BF16, BF16, **options))
-
-    install(monkeypatch, "0.3.1", "3.6.0")
-    assert [sparse_default(rows) for rows in (1, 16, 256)] == ["mosaic", "mosaic", "triton"]
-    assert sparse_default(256, split_size=256) == "mosaic"  # As for any other batch.
-    assert sparse_default(1, L4) == "triton"
 
 
 @pytest.mark.usefixtures("without_triton")

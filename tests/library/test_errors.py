@@ -62,7 +62,9 @@ BAD_CALLS = {
     ),
     r"q must have shape \[R, Hq, 64\]": lambda: sparse(Q[:, None]),
     "heads in q must be a multiple of the cache's 2 KV heads, got 1": lambda: sparse(Q[:, :1]),
-    r"indices must have shape \[2, S\] \(one row for each": lambda: sparse(indices=LENS),
+    r"indices must have shape \[2, S\] or \[2, 2, S\] \(one row for each": lambda: sparse(
+        indices=LENS
+    ),
     "indices must have an integer dtype": lambda: sparse(indices=TABLE > 0),
     r"page_table must have shape \[2, max_pages\] .* pass request_ids": lambda: sparse(
         table=TABLE[:1]

@@ -101,6 +101,7 @@ def traced_calls(times):
         ),
         "prefill": (prefill, packed, kv, kv, offsets),
         "read_kv": (pa.read_kv, cache, each),
+        "select_tokens": (call(pa.select_tokens, top_k=256), q, latent, table, lens, lens),
         "sparse_decode": (pa.sparse_decode, q, cache, table, ints(size, 2048), lens),
         "token_positions": (call(pa.token_positions, num_tokens=tokens), lens, offsets),
         "token_slots": (call(pa.token_slots, page_size=PAGE), table, each, each),

@@ -110,10 +110,10 @@ def test_triton_serves_when_mosaic_lacks_a_name(name, monkeypatch):
 
 @pytest.mark.usefixtures("both_kernels")
 def test_mosaic_serves_when_triton_lacks_a_name(monkeypatch):
-    sparse = call_shapes.sparse(2, (8, 2), 64, 1, BF16, BF16)
-    assert served_by(*sparse) == "triton"
     remove(monkeypatch, "triton.language.cumsum")
-    assert served_by(*sparse) == "mosaic"
+    assert served_by(*DECODE) == "mosaic"
+    with pytest.raises(NotImplementedError, match=r"needs triton\.language\.cumsum,"):
+        served_by(functools.partial(DECODE[0], backend="triton"), DECODE[1])
 
 
 @pytest.mark.usefixtures("both_kernels")

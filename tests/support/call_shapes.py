@@ -19,10 +19,15 @@ def sizes(head_dim):
     return head_dim if isinstance(head_dim, tuple) else (head_dim, head_dim)
 
 
+DS_MLA = jnp.uint8  # As the dtype of a latent cache.
+
+
 def decode(size, q_len, heads, head_dim, page_size, dtype, cache_dtype, layout="NHD", **options):
     """`head_dim` is one size, or those of a key and of a value. The layout may be "latent"."""
     head_dim, value_dim = sizes(head_dim)
     kind = {"value_dim": value_dim, "per_token_scales": jnp.dtype(cache_dtype).itemsize == 1}
+    if cache_dtype is DS_MLA:
+        kind = {"value_dim": value_dim, "format": "fp8_ds_mla"}
     if layout == "latent":
         zeros = functools.partial(pa.LatentCache.zeros, 4096, page_size, head_dim)
         options = {"scale": 0.1} | options
@@ -59,12 +64,26 @@ def paged_prefill(
     return functools.partial(pa.paged_prefill, **call.keywords), args
 
 
-def sparse(rows, heads, head_dim, page_size, dtype, cache_dtype, *, window=None, **options):
+def sparse(
+    rows, heads, head_dim, page_size, dtype, cache_dtype, *, window=None, width=2051, **options
+):
     call, (q, cache, table, ids) = decode(
         rows, 1, heads, head_dim, page_size, dtype, cache_dtype, **options
     )
-    args = (spec((rows, *q.shape[2:]), dtype), cache, table, spec((rows, 2051), jnp.int32), ids)
+    args = (spec((rows, *q.shape[2:]), dtype), cache, table, spec((rows, width), jnp.int32), ids)
     return functools.partial(pa.sparse_decode, **call.keywords), args
+
+
+def select(rows, heads, width, dtype, cache_dtype, *, chunks=True, capacity=2**15, top_k=2048):
+    _, (_, cache, _, _) = decode(1, 1, (1, 1), width, 64, dtype, cache_dtype, "latent")
+    counts = spec((rows,), jnp.int32)
+    table = spec((8 if chunks else rows, capacity // 64), jnp.int32)
+
+    def step(q, weights, *rest, backend=None):
+        return pa.select_tokens(q, *rest, top_k=top_k, weights=weights, backend=backend)
+
+    queries = spec((rows, heads, width), dtype), spec((rows, heads), FP32)
+    return step, (*queries, cache, table, counts, counts if chunks else None)
 
 
 def append(tokens, head_dim, cache_dtype, layout="NHD"):

@@ -10,7 +10,7 @@ import numpy as np
 
 import pallas_attn as pa
 import reference
-from reference import Pool
+from reference import Pool, ds_mla
 from reference.judge import assert_matches
 
 BF16, FP16, FP32, FP8 = jnp.bfloat16, jnp.float16, jnp.float32, jnp.float8_e4m3fn
@@ -90,6 +90,27 @@ class Problem:
         return out, lse
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DsMlaPool(Pool):
+    """The real numbers of rows in "fp8_ds_mla", and the scales under which they are exact."""
+
+    group_scales: np.ndarray
+
+    @classmethod
+    def of(cls, real, rng=None):
+        """With `rng`, the scales are not vLLM's powers of two."""
+        stored = ds_mla.encode(real)
+        scales = np.ascontiguousarray(stored[..., 512:528]).view(np.float32)
+        if rng is not None:
+            scales = scales * rng.uniform(1, 8, scales.shape).astype(np.float32)
+        real = ds_mla.decode(ds_mla.encode(real, scales))
+        return cls(real, dequantized=True, group_scales=scales)
+
+    def rows(self):
+        scales = np.where(np.isnan(self.stored[..., :4]), np.nan, self.group_scales)
+        return ds_mla.encode(self.stored, scales).squeeze(2)
+
+
 def make_problem(
     lens,
     *,
@@ -129,6 +150,8 @@ def of_logits(options):
 
 
 def make_cache(keys, values, layout="NHD", transposed_v=False):
+    if isinstance(keys, DsMlaPool):
+        return pa.LatentCache(jnp.asarray(keys.rows()), 512, format="fp8_ds_mla")
     if layout == "latent":
         cache = reference.to_latent(keys, values)
         return jax.tree.map(jnp.asarray, pa.LatentCache(*cache))
@@ -167,6 +190,7 @@ def make_pools(
     `scales` makes the cache `quantized`, and names the kind of K's and V's scale: "none", "tensor",
     "head" or "token". `k` and `v` map (rng, positions, shape) to real values. With `latent`,
     the values are the first channels of the keys, and so `v` fills those too if no `k` is given.
+    A latent's `scales` may also be "ds_mla" or "any ds_mla", for that format.
     """
     live = [np.arange(start, stop) for start, stop in zip(first, lens, strict=True)]
     columns = [np.unique(positions // page_size) for positions in live]
@@ -196,6 +220,11 @@ def make_pools(
             scale[pages, :, positions % page_size] = per_token
         return Pool(stored, scale)
 
+    if scales in ("ds_mla", "any ds_mla"):
+        dtype = np.float32
+        real = pool(k or v, head_dim, None, 1).stored
+        keys = DsMlaPool.of(real, None if scales == "ds_mla" else rng)
+        return keys, reference.latent_values(keys, value_dim), table
     if latent:
         keys = pool(k or v, head_dim, scales, 0.25)
         return keys, reference.latent_values(keys, value_dim or head_dim), table

@@ -68,7 +68,7 @@ class _Memory:
         """Returns the one array that the pointers lead to, and the indices in it."""
         addresses = pointers.data[mask].astype(np.int64)
         number = int(addresses[0] + 2**47) >> 48
-        array = self.arrays[number]
+        array = self.arrays[number].view(_numpy_dtype(pointers.get_element_ty()))
         indices = (addresses - (number << 48)) // array.itemsize
         assert 0 <= indices.min() <= indices.max() < array.size, "An access is out of bounds."
         return array, indices
@@ -125,8 +125,12 @@ def _run(launch, inputs, outputs):
                 launch.body(sources, sinks, launch.static)
         return outputs
 
-    dirty = jax.tree.map(lambda x: np.full(x.shape, np.nan, x.dtype) if is_new(x) else x, outputs)
+    dirty = jax.tree.map(lambda x: _garbage(x) if is_new(x) else x, outputs)
     return jax.pure_callback(on_host, shapes, inputs, dirty)
+
+
+def _garbage(like):
+    return np.full(like.shape, -(2**31) if like.dtype == np.int32 else np.nan, like.dtype)
 
 
 Launch.run = _run

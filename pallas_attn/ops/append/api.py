@@ -73,7 +73,9 @@ def append_latent(
 ) -> LatentCache:
     """Returns the cache with N tokens written. Donate it under `jax.jit` to write in place.
 
-    A quantised cache is written as by `append_kv`. A per-token scale serves the whole row.
+    A quantised cache is written as by `append_kv`. A per-token scale serves the whole row. In
+    "fp8_ds_mla", each 128 channels of the latent get the scale that vLLM gives them: the least
+    power of two, from 2^-13 on, that brings them within 448.
 
     Args:
       cache: The cache to write to.

@@ -14,15 +14,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_attn.cache import ds_mla
 from pallas_attn.cache.layouts import Side
 from pallas_attn.core.integers import ceil_div, divide, within
 from pallas_attn.ops.append import rule
 from pallas_attn.ops.append.call import AppendOperands, AppendOptions, Written
 from pallas_attn.ops.append.mosaic_config import VECTOR, MosaicAppendConfig
 from pallas_attn.ops.append.mosaic_store import store_where
-from pallas_attn.parts.mosaic import approximate, registers
+from pallas_attn.parts.mosaic import approximate, dequantize, registers
 from pallas_attn.parts.mosaic.launch import launch_in_place
-from pallas_attn.parts.mosaic.rows import gather_rows
+from pallas_attn.parts.mosaic.rows import gather_rows, scatter_rows
 
 
 def append(
@@ -81,6 +82,9 @@ class _AppendCta:
         if layer:
             end = jnp.where(within(layer[0], 0, spec.num_layers or 1), num_tokens, 0)
         live = (tokens < end) & (slots >= 0) & (page < spec.num_pages)
+        if spec.is_ds_mla:
+            numbers = spec.row_number("k", sum(layer), page, offset, head=0)
+            return self._store_ds_mla(loaded["k"], jnp.where(live, numbers, -1))
         store = functools.partial(store_where, live, layout=self._layout, interpret=interpret)
 
         for side, rows in loaded.items():
@@ -91,6 +95,22 @@ class _AppendCta:
                 scales_gmem = self.outputs.scales[side]
                 index = spec.scale_index(scales_gmem, layer, self.head, page, offset)
                 store(scales_gmem, index, scales)
+
+    def _store_ds_mla(self, rows: jax.Array, numbers: jax.Array) -> None:
+        """Stores `ds_mla.encode(rows)` in the pool's rows of those numbers, unless negative."""
+        layout = self._layout
+        interpret = self.options.target.interpret
+        store = functools.partial(
+            scatter_rows, self.outputs.pools["k"], numbers, interpret=interpret
+        )
+        for number, first in enumerate(range(0, ds_mla.LATENT, ds_mla.GROUP)):
+            group = rows[:, first : first + ds_mla.GROUP].astype(jnp.float32)
+            scales, inverses = ds_mla.group_scales(group)
+            stored = ds_mla.quantize(group, registers.spread(layout, inverses, group))
+            store(stored, layout, first_channel=first)
+            store(scales, layout.reduce(1), first_channel=ds_mla.SCALES_BYTE // 4 + number)
+        rotary = dequantize.recast(rows[:, ds_mla.LATENT :], jnp.bfloat16)
+        store(rotary, layout, first_channel=ds_mla.ROTARY_BYTE // 2)
 
     def _quantize(
         self, side: Side, rows: jax.Array, layer: tuple[jax.Array, ...]

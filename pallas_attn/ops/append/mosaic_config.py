@@ -34,6 +34,12 @@ def unsupported(options: AppendOptions, operands: AppendOperands) -> str | None:
         )
     if max(sizes) > (most := _most_lanes(options) * VECTOR * _MOST_VECTORS):
         return f"it takes such a head size only up to {most}, not {max(sizes)}"
+    spec = options.spec
+    if (
+        spec.is_ds_mla
+        and (rows := (spec.num_layers or 1) * spec.num_pages * spec.page_size) >= 2**31
+    ):
+        return f"it needs a pool of under 2^31 rows, not {rows}"
     return too_many_rows(options, operands)
 
 

@@ -14,6 +14,7 @@ import numpy as np
 import triton
 import triton.language as tl
 
+from pallas_attn.cache import ds_mla
 from pallas_attn.cache.layouts import CacheSpec, Side
 from pallas_attn.cache.pools import Pools
 from pallas_attn.core.integers import ceil_div
@@ -27,6 +28,13 @@ from pallas_attn.parts.triton.launch import Launch
 from pallas_attn.parts.triton.spec import PoolSpec, describe_pool
 
 _LEAST_SCALE = tl.constexpr(rule.LEAST_SCALE)
+_LATENT = tl.constexpr(ds_mla.LATENT)
+_ROTARY = tl.constexpr(ds_mla.ROTARY)
+_GROUP = tl.constexpr(ds_mla.GROUP)
+_SCALES_BYTE = tl.constexpr(ds_mla.SCALES_BYTE)
+_ROTARY_BYTE = tl.constexpr(ds_mla.ROTARY_BYTE)
+_CARRY_ABOVE_LARGEST = tl.constexpr(ds_mla.CARRY_ABOVE_LARGEST)
+_LEAST_EXPONENT = tl.constexpr(ds_mla.LEAST_EXPONENT)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,7 +64,7 @@ class _AppendKernel:
 
     @property
     def format(self) -> _Format:
-        return _Format.of(self.spec.dtype)
+        return _Format.of(jnp.dtype(jnp.float8_e4m3fn) if self.spec.is_ds_mla else self.spec.dtype)
 
 
 class _Places(NamedTuple):
@@ -106,7 +114,8 @@ def append_tokens(inputs: tl.tuple, cache: Pools, static: tl.constexpr) -> None:
     rows = tl.minimum(tokens, static.num_tokens - 1) * spec.num_kv_heads + head
 
     slot = tl.load(slots + tokens, tokens < static.num_tokens, -1)
-    k = _load(new.k, rows, static.k)
+    if not spec.is_ds_mla:
+        k = _load(new.k, rows, static.k)
     if new.v is not None:
         v = _load(new.v, rows, static.v)
     layer, sound = find_layer(layer, spec.num_layers)
@@ -115,7 +124,10 @@ def append_tokens(inputs: tl.tuple, cache: Pools, static: tl.constexpr) -> None:
     live = sound & (slot >= 0) & (page < spec.num_pages)
     places = _Places(page.to(tl.int64), (slot % spec.page_size).to(tl.int64), live)
     source = Source(0, 0, head.to(tl.int64), layer, sound)
-    _store(k, cache.k, cache.k_scale, new.k_scale, source, places, static.k, static)
+    if spec.is_ds_mla:
+        _append_ds_mla(new.k + rows.to(tl.int64) * spec.head_dim, cache.k, layer, places, static)
+    else:
+        _store(k, cache.k, cache.k_scale, new.k_scale, source, places, static.k, static)
     if new.v is not None:
         pool = cache.k if cache.v is None else cache.v
         _store(v, pool, cache.v_scale, new.v_scale, source, places, static.v, static)
@@ -158,6 +170,31 @@ def _store(
     pointers = pointer + (down[:, None] + keys.offsets(channels, strides.channel)[None, :])
     mask = places.live[:, None] & (channels < pool.channels)[None, :]
     tl.store(pointers, rows.to(pointer.dtype.element_ty), mask)
+
+
+@triton.jit
+def _append_ds_mla(
+    new: tl.tensor, pool: tl.tensor, layer: tl.tensor, places: _Places, static: tl.constexpr
+) -> None:
+    """Stores `ds_mla.encode` of the rows that start at the `new` addresses."""
+    strides: tl.constexpr = static.k.strides
+    down = layer * strides.layer + places.page * strides.page + places.token * strides.token.outer
+    rows = (pool + down)[:, None]
+    live = places.live[:, None]
+    groups = tl.arange(0, _LATENT // _GROUP)[None, :]
+    channels = groups[:, :, None] * _GROUP + tl.arange(0, _GROUP)[None, None, :]
+    latent = tl.load(new[:, None, None] + channels).to(tl.float32)
+    in_rotary = tl.arange(0, _ROTARY)[None, :]
+    rotary = tl.load(new[:, None] + _LATENT + in_rotary).to(tl.float32)
+
+    largest = tl.max(tl.where(tl.abs(latent) < INF, tl.abs(latent), 0.0), axis=2)
+    bits = largest.to(tl.int32, bitcast=True)
+    exponent = tl.maximum(((bits + _CARRY_ABOVE_LARGEST) >> 23) - 8, _LEAST_EXPONENT)
+    inverses = ((254 - exponent) << 23).to(tl.float32, bitcast=True)
+    stored = _quantize(latent * inverses[:, :, None], static.format)
+    tl.store(rows[:, :, None] + channels, stored.to(tl.uint8), live[:, :, None])
+    tl.store(keys.field(rows + _SCALES_BYTE, tl.int32) + groups, exponent << 23, live)
+    tl.store(keys.field(rows + _ROTARY_BYTE, tl.bfloat16) + in_rotary, rotary.to(tl.bfloat16), live)
 
 
 @triton.jit

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from pallas_attn.cache import ds_mla
 from pallas_attn.cache.access import scale_index, token_index
 from pallas_attn.ops.append import rule
 from pallas_attn.ops.append.call import AppendOperands, AppendOptions, Written
@@ -26,7 +27,7 @@ def append(options: AppendOptions, operands: AppendOperands, cache: Written) -> 
             rows = rule.unscale(rows.astype(jnp.float32), shared[..., None], jnp.divide)
         if spec.is_quantized:
             rows = rule.quantize(rows.astype(jnp.float32), spec.dtype)
-        rows = rows.astype(spec.dtype)
+        rows = ds_mla.encode(rows) if spec.is_ds_mla else rows.astype(spec.dtype)
         index = token_index(spec, side, *place)
         pools[cache.home(side)] = _scatter(pools[cache.home(side)], index, rows)
     return Written(pools, scales)

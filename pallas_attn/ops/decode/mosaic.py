@@ -11,9 +11,10 @@ Timeline: a CTA's warpgroups all walk their worker's splits and tiles in the sam
     consumer    load Q    S0  softmax  P0 V0    S1  softmax  P1 V1  ...  store, load the next Q
 
 They meet only at rings, whose writer signals `filled` and awaits `freed`. So the producer runs
-ahead across requests. In sparse decode each row is a request as long as its selection, and the
-producer gathers and converts the tiles itself. With 64 rows of 512 values, a follower takes half of
-the consumer's output: see `parts.mosaic.wide`. `mosaic_groups` adds the splits of shared prefixes.
+ahead across requests. In sparse decode each row is a request as long as its selection. There, and
+on "fp8_ds_mla", the producer gathers and converts the tiles itself: see `parts.mosaic.gathered`.
+With 64 rows of 512 values, a follower takes half of the consumer's output: see `parts.mosaic.wide`.
+`mosaic_groups` adds the splits of shared prefixes.
 
 Shared memory, of 227 KiB: two stages each of K and V take 64 KiB, or 128 for 16-bit heads of 256.
 A converter adds 64 KiB of tiles, or up to 128 with overlap. Q takes up to 32. A latent of 576 takes
@@ -36,7 +37,6 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_attn.attention.call import Operands, Options, Results, operand_dtype, shaped
-from pallas_attn.cache.layouts import CacheSpec
 from pallas_attn.core.integers import ceil_div
 from pallas_attn.ops.decode.mosaic_config import MosaicDecodeConfig, next_starts_early
 from pallas_attn.ops.decode.mosaic_cta import DecodeCta
@@ -46,8 +46,9 @@ from pallas_attn.ops.decode.mosaic_plan import KernelStages, tabulate
 from pallas_attn.ops.decode.schedule import DecodeSchedule, StreamK, Tables
 from pallas_attn.ops.decode.sharing import SharingConfig
 from pallas_attn.ops.decode.split_list import SplitList
-from pallas_attn.parts.mosaic import pages, selected, swap_ab, wide
-from pallas_attn.parts.mosaic.config import WGMMA_M
+from pallas_attn.parts.mosaic import gathered, pages, swap_ab, wide
+from pallas_attn.parts.mosaic.config import WGMMA_M, is_gathered
+from pallas_attn.parts.mosaic.gathered import ConvertingSource, GatheredSource
 from pallas_attn.parts.mosaic.launch import (
     await_previous_kernel,
     declare_padding,
@@ -60,7 +61,6 @@ from pallas_attn.parts.mosaic.packed import Packed
 from pallas_attn.parts.mosaic.pages import PageSource
 from pallas_attn.parts.mosaic.ring import swizzled
 from pallas_attn.parts.mosaic.rows import prefetch_all
-from pallas_attn.parts.mosaic.selected import SelectedSource
 from pallas_attn.parts.mosaic.source import TileSource
 from pallas_attn.parts.mosaic.stream import Slab, Stream, StreamBuffers, cut_into_slabs
 
@@ -140,17 +140,21 @@ def _attend(
     q_tile = swizzled((config.block_q, head_dim), dtype) if config.swap_ab or not group else None
     group_q_tiles = group and swizzled((group.num_consumers, WGMMA_M, head_dim), dtype)
     slabs = cut_into_slabs(spec, wide=config.wide)
-    buffers = _declare_stream(spec, tallest, operands, slabs)
+    buffers = _declare_stream(options, tallest, operands, slabs)
     swaps = swap_ab.declare(q_tile, config.block_kv, spec.value_dim) if config.swap_ab else None
-    mail = wide.Mail.declare(config.block_kv, dtype) if config.wide else None
+    mail = None
+    if config.wide:
+        mail = wide.Mail.declare(config.block_kv, dtype, frees_queries=config.copies_queries)
     shares = tallest.registers(converts=buffers.converted is not None)
 
     def paged_decode(inputs: tuple[Operands, Any], results: Results, scratch: Any) -> None:
         refs, tables = inputs
+        q_smem, group_q_smem, swaps, mail, buffers, _ = scratch
+        if is_gathered(spec, refs):
+            gathered.open_rings(buffers, interpret=options.target.interpret)
         _start(refs, tables, interpret=options.target.interpret)
         if config.merge_starts_early(row_blocks):  # Only now, since the merge reads the lengths.
             let_next_kernel_start(interpret=options.target.interpret)
-        q_smem, group_q_smem, swaps, mail, buffers, _ = scratch
         stream = Stream(slabs, buffers, shares_tiles=config.num_consumers > 1)
         kind: Any = DecodeCta
         if group:
@@ -217,12 +221,14 @@ def _declare_results(
 
 
 def _declare_stream(
-    spec: CacheSpec, config: MosaicDecodeConfig, operands: Operands, slabs: tuple[Slab, ...]
+    options: Options, config: MosaicDecodeConfig, operands: Operands, slabs: tuple[Slab, ...]
 ) -> StreamBuffers:
+    spec = options.spec
     tiles = spec, operands.cache, slabs, config.block_kv
-    if operands.selection:
+    if is_gathered(spec, operands):
         dtype = operand_dtype(spec, operands.q.dtype)
-        return selected.declare(*tiles, dtype, num_stages=config.num_stages)
+        interpret = options.target.interpret
+        return gathered.declare(*tiles, dtype, num_stages=config.num_stages, interpret=interpret)
     return pages.declare(
         *tiles,
         num_stages=config.num_stages,
@@ -237,8 +243,11 @@ def _open_source(
     interpret = options.target.interpret
     layer = tuple(ref[()] for ref in refs.layer)
     head = options.spec, refs.cache, refs.page_table, layer, lax.axis_index("head"), stream
-    if refs.selection:
-        return SelectedSource(*head, selection_gmem=refs.selection, interpret=interpret)
+    if is_gathered(options.spec, refs):
+        kind: Any = GatheredSource
+        if config.quantized:
+            kind = functools.partial(ConvertingSource, prefetches=config.prefetch)
+        return kind(*head, selection_gmem=refs.selection, interpret=interpret)
     if config.prefetch and not interpret:  # Every block of rows reads the same tiles.
         return PageSource(*head, prefetches=lax.axis_index("rows") == 0)
     return PageSource(*head)

@@ -24,6 +24,7 @@ _PLAIN = Registers(consumer=256, producer=256)
 _WITH_CONVERTER = Registers(consumer=256, producer=80, converter=168)
 _TWO_CONSUMERS = Registers(consumer=232, producer=40)
 _WIDE = Registers(consumer=240, follower=184, producer=80)
+_WIDE_AND_CONVERTING = Registers(consumer=216, follower=160, producer=128)
 _WIDE_WITH_CONVERTER = Registers(consumer=240, follower=160, producer=48, converter=64)
 
 # Swap-AB with 4 or 8 rows gains 21 to 29% on FP8 at head sizes 64 and 128 (48 x 4096 keys), and up
@@ -42,12 +43,13 @@ class MosaicDecodeConfig:
     Attributes:
       block_q: Its query rows. Fewer than 64 select swap-AB, and 128 two consumers.
       block_kv: The keys in a tile.
-      quantized: Whether the cache is FP8 or int8.
+      quantized: Whether the cache holds bytes.
       overlap: Whether the consumer overlaps its softmax with its own matmul.
       wide: Whether a follower takes half of the consumer's output.
       num_stages: The tiles in flight. Three or four are up to 17% slower.
       converted_stages: The tiles that shared memory holds behind a converter.
       prefetch: Whether one more tile is called into L2.
+      copies_queries: Whether a wide CTA's producer gathers the queries too.
       split_cost: See `DecodeBatch`.
       ctas_per_sm: The CTAs that an SM runs at once.
     """
@@ -60,6 +62,7 @@ class MosaicDecodeConfig:
     num_stages: int = 2
     converted_stages: int = 1
     prefetch: bool = False
+    copies_queries: bool = False
     split_cost: int = 0
     ctas_per_sm: int = 1
 
@@ -93,9 +96,11 @@ class MosaicDecodeConfig:
         return not self.wide or row_blocks == 1
 
     def registers(self, *, converts: bool) -> Registers:
-        """Returns each warpgroup's share, in a CTA with or without a converter."""
+        """Returns each warpgroup's share, in a CTA with or without a converter's warpgroup."""
+        if self.wide and self.quantized:
+            return _WIDE_WITH_CONVERTER if converts else _WIDE_AND_CONVERTING
         if self.wide:
-            return _WIDE_WITH_CONVERTER if converts else _WIDE
+            return _WIDE
         if self.num_consumers > 1:
             return _TWO_CONSUMERS
         return _WITH_CONVERTER if converts else _PLAIN
@@ -116,15 +121,10 @@ def choose(options: Options, operands: Operands) -> MosaicDecodeConfig:
     rows = splitting.group_rows(options, operands)
     if operands.selection is None:
         return choose_paged(spec, rows)
-    rows = min(rows, WGMMA_M)
-    if spec.value_dim == WIDE_VALUES:  # A wide CTA leaves its producer no registers to gather in.
-        rows = min(rows, _most_swapped_rows(spec))
-    config = choose_paged(spec, rows)
-    return dataclasses.replace(
-        config,
-        block_kv=splitting.SHORT_TILE,  # Registers must hold it.
-        num_stages=max(config.num_stages, config.converted_stages),  # It converts as it gathers.
-    )
+    config = _for_gathering(spec, rows)
+    # Otherwise the consumer must convert the queries, or give them the scale's sign.
+    as_they_are = not spec.is_quantized and operands.scale is None and options.scale > 0
+    return dataclasses.replace(config, copies_queries=config.wide and as_they_are)
 
 
 def choose_sharing(options: Options, operands: Operands) -> SharingConfig:
@@ -147,6 +147,28 @@ def choose_sharing(options: Options, operands: Operands) -> SharingConfig:
 
 def choose_paged(spec: CacheSpec, rows: int) -> MosaicDecodeConfig:
     """Returns the config for so many query rows to a KV head. The planner asks for any cache."""
+    return _for_gathering(spec, rows) if spec.is_ds_mla else _for_pages(spec, rows)
+
+
+def _for_gathering(spec: CacheSpec, rows: int) -> MosaicDecodeConfig:
+    """The producer converts bytes as it gathers them, and holds two tiles if its registers allow.
+
+    Their loads pass through L1, which is what shared memory leaves. So a third stage loses 40%.
+    """
+    quantized = spec.dtype.itemsize == 1
+    has_one_stage = spec.value_dim == WIDE_VALUES and not spec.is_latent
+    most_rows = _most_swapped_rows(spec) if quantized and has_one_stage else WGMMA_M
+    config = _for_pages(spec, min(rows, most_rows))
+    return dataclasses.replace(
+        config,
+        block_kv=min(config.block_kv, 128),
+        quantized=quantized,
+        num_stages=1 if has_one_stage else 2,
+        prefetch=quantized and (config.wide or has_one_stage),
+    )
+
+
+def _for_pages(spec: CacheSpec, rows: int) -> MosaicDecodeConfig:
     if spec.value_dim == WIDE_VALUES:
         return _for_wide_values(spec, rows)
     quantized = spec.is_quantized

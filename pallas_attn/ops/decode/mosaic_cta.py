@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn.attention import masks
 from pallas_attn.attention.call import Operands, Options, Results, has_key_ranges
@@ -23,11 +24,12 @@ from pallas_attn.parts.mosaic import epilogue, loops, registers, runs, swap_ab, 
 from pallas_attn.parts.mosaic.config import WGMMA_M
 from pallas_attn.parts.mosaic.consumer import Consumer, SoFar
 from pallas_attn.parts.mosaic.converter import convert
+from pallas_attn.parts.mosaic.gathered import GatheredSource
 from pallas_attn.parts.mosaic.launch import ROLE
 from pallas_attn.parts.mosaic.mask import RangeMask, SelectionMask, TileMask
 from pallas_attn.parts.mosaic.pages import PageSource
+from pallas_attn.parts.mosaic.row_copies import COPYING, copy_rows
 from pallas_attn.parts.mosaic.rows import prefetch_rows, read_in_each_warp
-from pallas_attn.parts.mosaic.selected import SelectedSource
 from pallas_attn.parts.mosaic.source import TileSource
 from pallas_attn.parts.mosaic.stream import Stream, Tile
 
@@ -74,18 +76,25 @@ class DecodeCta:
     def producer(self) -> None:
         """Starts the copies of every tile."""
 
+        source = cast(PageSource | GatheredSource, self.source)
+
         def load(split: DecodeSplit, step: jax.Array) -> None:
             if self.config.wide:
                 pl.when(step > 0)(lambda: self._prefetch_queries(split))
-            start = functools.partial(cast(PageSource, self.source).load, split.request)
-            self._for_each_tile(split, step, lambda tile, _: start(tile), None)
+            if self._copies_queries:
+                self._copy_queries(split, step)
+            if isinstance(source, GatheredSource):
+                ahead = source.start(split.request, self._tile(split, step, 0))
+                gather = functools.partial(source.gather, split.request)
+                self._for_each_tile(split, step, gather, ahead)
+            else:
+                start = functools.partial(source.load, split.request)
+                self._for_each_tile(split, step, lambda tile, _: start(tile), None)
 
-        def gather(split: DecodeSplit, step: jax.Array) -> None:
-            source = cast(SelectedSource, self.source)
-            found = source.look_up(split.request, self._tile(split, step, 0))
-            self._for_each_tile(split, step, functools.partial(source.gather, split.request), found)
-
-        self.source.close(self._for_each_split(gather if self.refs.selection else load))
+        steps = self._for_each_split(load)
+        source.close(steps)
+        if self._copies_queries:
+            self._await_queries_read(steps)
 
     def converter(self) -> None:
         """Converts every tile."""
@@ -139,7 +148,7 @@ class DecodeCta:
         elif config.wide:
             kind = wide.Leader
             take_tiles = wide.lead
-            fields |= {"mail": self.mail, "fused": True}
+            fields |= {"mail": self.mail, "fused": True, "is_staged": self._copies_queries}
         elif config.num_consumers > 1:
             fields |= {"fused": True}
         refs = self.refs._replace(q=queries.gmem)
@@ -201,9 +210,23 @@ class DecodeCta:
         q_gmem = self.refs.q.at[split.request]
         prefetch_rows(q_gmem, rows, layout, interpret=self.options.target.interpret)
 
+    @property
+    def _copies_queries(self) -> bool:
+        return self.mail is not None and self.mail.queries_read is not None
+
+    def _copy_queries(self, split: DecodeSplit, step: jax.Array) -> None:
+        """They land with the split's first slab, while the consumers store the last result."""
+        _, rows = self._rows(COPYING.reduce(1))
+        source = self.refs.q.at[split.request], jnp.maximum(rows, 0), rows >= 0, slice(0, None)
+        self._await_queries_read(step)
+        copy_rows(*source, self.q_smem, interpret=self.options.target.interpret)
+
+    def _await_queries_read(self, step: jax.Array) -> None:
+        pl.when(step > 0)(lambda: plgpu.barrier_wait(self.mail.queries_read))
+
     def _mask(self, split: Any, tokens: jax.Array, layout: Any) -> TileMask:
         if self.refs.selection:
-            return SelectionMask(self._stream)
+            return SelectionMask(self._stream, self.options.target.interpret)
         if isinstance(split, _SplitRun):
             unmasked = split.run.unmasked_start, split.run.unmasked_stop
             return RangeMask(self._given_mask(split, tokens, layout), unmasked)
@@ -267,7 +290,8 @@ class DecodeCta:
         """Returns a function that calls `run` and returns the step after the split's last."""
 
         def count(split: Any, step: jax.Array) -> jax.Array:
-            run(split, step)
+            # If LLVM knew each split to be 32 steps, it would undo `afresh`.
+            run(split, lax.optimization_barrier(step) if self.refs.selection else step)
             return step + self._tiles(split)[1]
 
         def visit(split: Any, step: jax.Array) -> jax.Array:

@@ -158,7 +158,7 @@ def _likely_call(plan: SharingPlan, cache: Cache) -> tuple[Options, Operands]:
     """Describes a call whose queries have the cache's dtype, or 16 bits if it is quantised."""
     spec = describe(cache)
     batch = plan._schedule.batch
-    dtype = jnp.bfloat16 if spec.is_quantized else spec.dtype
+    dtype = spec.dtype if spec.dtype in checks.FLOATS else jnp.bfloat16
     q = jax.ShapeDtypeStruct((batch.size, batch.q_len, plan._heads[0], spec.head_dim), dtype)
     target = backends.current_target()
     options = Options(spec, target, batch.window, scale=1.0, soft_cap=None, return_lse=False)

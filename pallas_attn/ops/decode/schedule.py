@@ -56,7 +56,7 @@ class DecodeSplit(NamedTuple):
 class Tables(NamedTuple):
     """The arrays that a schedule reads. Only a large `StreamK` batch has the last two."""
 
-    kv_lens: Any  # [B], or None if a `SplitKV` schedule's requests all have its `max_kv_len`.
+    kv_lens: Any  # [B], or None if the schedule knows that all requests have one length.
     group_rooms: Any = None  # What each group of requests takes of the line,
     group_longest: Any = None  # and the tiles of its longest, if the schedule needs them.
 
@@ -159,6 +159,9 @@ class StreamK:
     def num_merge_jobs(self) -> int:
         """One job for each cut in the line."""
         return self.num_workers - 1
+
+    def _length(self, tables: Tables, request: jax.Array) -> jax.Array:
+        return tables.kv_lens[request]
 
     def _tiles(self, kv_len: jax.Array) -> tuple[jax.Array, jax.Array]:
         return self.batch.live_tiles(jnp.clip(kv_len, 0, self.max_kv_len))
@@ -292,7 +295,7 @@ class StreamK:
 
         def visit(state: tuple[jax.Array, jax.Array, Carry]) -> tuple[jax.Array, jax.Array, Carry]:
             request, start, carry = state
-            kv_len = tables.kv_lens[request]
+            kv_len = self._length(tables, request)
             first_tile, tiles = self._tiles(kv_len)
             first, last = self.workers(start, tiles, share)
             split = self.batch.split(
@@ -313,10 +316,47 @@ class StreamK:
         """Returns merge job number `job`."""
         share, find, _ = self._line(tables, read_all)
         request, start = find((job + 1) * share)
-        tiles = self._tiles(tables.kv_lens[request])[1]
+        tiles = self._tiles(self._length(tables, request))[1]
         first, last = self.workers(start, tiles, share)
         count = jnp.where(within(job, first, last), last - first + 1, 0)
         return MergeJob(request, 2 * first, count, peers=last - first, rank=job - first)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class EvenStreamK(StreamK):
+    """Stream-K for requests that all have `kv_len` keys. It reads no table."""
+
+    kv_len: int
+
+    @property
+    def num_groups(self) -> int:
+        """See `StreamK`."""
+        return 0
+
+    @property
+    def room(self) -> int:
+        """What each request takes of the line."""
+        return ceil_div(self.kv_len, self.batch.block_kv) + SURCHARGE
+
+    @property
+    def even_share(self) -> int:
+        """What each worker takes of it."""
+        return ceil_div(self.batch.size * self.room - SURCHARGE, self.num_workers)
+
+    @property
+    def split_bound(self) -> int:
+        """See `StreamK`."""
+        return min(ceil_div(self.room, self.even_share) + 1, self.num_workers)
+
+    def _length(self, tables: Tables, request: jax.Array) -> jax.Array:
+        return jnp.int32(self.kv_len)
+
+    def _line(self, tables: Tables, read_all: ReadAll) -> _Line:
+        def find(place: jax.Array) -> tuple[jax.Array, jax.Array]:
+            request = jnp.minimum(lax.div(place, self.room), self.batch.size - 1)
+            return request, request * self.room
+
+        return _Line(jnp.int32(self.even_share), find)
 
 
 @dataclasses.dataclass(frozen=True)

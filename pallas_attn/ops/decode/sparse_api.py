@@ -10,15 +10,9 @@ from pallas_attn.attention import call
 from pallas_attn.cache.pools import Cache, describe
 from pallas_attn.core import backends, checks
 from pallas_attn.core.backends import Backend
-from pallas_attn.ops.decode import mosaic_config, rounds, sparse_xla, splitting, triton_config
-from pallas_attn.ops.decode.schedule import SplitKV, Tables
-
-_MOSAIC_FIRST: backends.Rules = {"mosaic": mosaic_config, "triton": triton_config}
-_TRITON_FIRST: backends.Rules = {"triton": triton_config, "mosaic": mosaic_config}
-
-# With jax-triton 0.3.1 on an H100, a call in a chain takes Mosaic 8.1 us and Triton 13.7 to read
-# 8 MiB. At 64 MiB both take 35, and at 128 MiB they take 62 and 57.
-_WORTH_A_HOST_LAUNCH = 64 * 2**20
+from pallas_attn.ops.decode import rounds, sparse_xla, splitting
+from pallas_attn.ops.decode.plan import RULES
+from pallas_attn.ops.decode.schedule import DecodeSchedule, Tables
 
 
 class _SparseKeywords(TypedDict, total=False):
@@ -79,9 +73,10 @@ def sparse_decode(
 
     Args:
       q: `[R, Hq, D]`. Query head h reads KV head `h // (Hq // Hkv)`.
-      cache: The cache. Tokens that no row selects can hold anything.
+      cache: The cache, of either kind. Tokens that no row selects can hold anything.
       page_table: `[B, max_pages]`. Row b lists request b's pages in order.
-      indices: `[R, S]` positions within each row's request, in any order, for all its heads.
+      indices: `[R, S]` positions within each row's request, in any order, such as those of
+        `select_tokens`. With `[R, Hkv, S]`, each KV head has its own.
       request_ids: `[R]`, each row's request. By default row r belongs to request r.
       split_size: Cuts every selection at the multiples of this many columns, so that a row's
         result has the same bits in any batch.
@@ -99,7 +94,7 @@ def sparse_decode(
     """
     spec = describe(cache)
     q = call.check_q(q, spec, ("R",))
-    table, selection = _check_selection(len(q), page_table, indices, request_ids)
+    table, selection = _check_selection(len(q), spec.num_kv_heads, page_table, indices, request_ids)
     options, operands = call.check_call(
         spec,
         call.shaped(q, len(q), 1, *q.shape[1:]),
@@ -114,8 +109,7 @@ def sparse_decode(
     )
     operands = operands._replace(selection=selection)
     split_size = checks.optional_count("split_size", split_size)
-    rules = _MOSAIC_FIRST if backend else _fastest_first(options, operands, split_size)
-    reasons = backends.ask(rules, options, operands)
+    reasons = backends.ask(RULES, options, operands)
     chosen = backends.choose("sparse_decode", backend, options.target, reasons)
     call.warn_of_float32(chosen, options, q)
 
@@ -126,8 +120,8 @@ def sparse_decode(
     elif chosen == "xla":
         out, lse = call.run(sparse_xla.decode, (options, split_size), q, operands)
     else:
-        config = backends.configure(backend, rules[chosen].choose(options, operands))
-        schedule = _schedule(config, options, operands, split_size, rules[chosen].PERSISTENT)
+        config = backends.configure(backend, RULES[chosen].choose(options, operands))
+        schedule = _schedule(config, options, operands, split_size, RULES[chosen].PERSISTENT)
         kernel = backends.load(chosen, beside=__name__).decode
         static = kernel, options, config, schedule
         out, lse = call.run(rounds.decode, static, q, operands, Tables(None))
@@ -135,36 +129,19 @@ def sparse_decode(
 
 
 def _check_selection(
-    size: int, page_table: ArrayLike, indices: ArrayLike, request_ids: ArrayLike | None
+    size: int,
+    num_kv_heads: int,
+    page_table: ArrayLike,
+    indices: ArrayLike,
+    request_ids: ArrayLike | None,
 ) -> tuple[jax.Array, call.Selection]:
     """Returns the table and the selection. Neither is empty: padding means the same."""
-    indices = checks.integers("indices", indices, (size, "S"), why="one row for each row of q")
-    if request_ids is None:
-        table = call.check_table(page_table, size, why="one row for each of q; or pass request_ids")
-    else:
-        table = call.check_table(page_table, "B", why="one row for each request")
-        request_ids = checks.integers(
-            "request_ids", request_ids, (size,), why="one for each row of q"
-        )
-    if not len(table):
-        table = jnp.full((1, 1), -1, jnp.int32)
-    if not indices.shape[1]:
+    why = "one row for each row of q, or for each of its KV heads"
+    indices = checks.integers("indices", indices, (size, "S"), (size, num_kv_heads, "S"), why=why)
+    table, request_ids = call.check_requests(size, page_table, request_ids)
+    if not indices.shape[-1]:
         indices = jnp.full((size, 1), -1, jnp.int32)
     return table, call.Selection(indices, request_ids)
-
-
-def _fastest_first(
-    options: call.Options, operands: call.Operands, split_size: int | None
-) -> backends.Rules:
-    """Orders the kernels by their time in a chain of calls."""
-    if not backends.triton_launches_from_host(options.target):
-        return _TRITON_FIRST
-    spec = options.spec
-    channels = spec.head_dim + (0 if spec.is_latent else spec.value_dim)
-    key_bytes = spec.num_kv_heads * channels * spec.dtype.itemsize
-    is_large = operands.selection.indices.size * key_bytes >= _WORTH_A_HOST_LAUNCH
-    # With `split_size` a row's bits, and so its kernel, must not depend on the batch.
-    return _TRITON_FIRST if is_large and split_size is None else _MOSAIC_FIRST
 
 
 def _schedule(
@@ -173,10 +150,12 @@ def _schedule(
     operands: call.Operands,
     split_size: int | None,
     persistent: bool,
-) -> SplitKV:
+) -> DecodeSchedule:
     batch, workers = splitting.describe(config, options, operands)
     width = splitting.max_keys(options, operands)
     if split_size is not None:
         partial_bytes = splitting.partial_bytes(options, operands)
         return splitting.with_split_size(batch, workers, width, split_size, partial_bytes)
-    return splitting.one_wave(batch, workers if persistent else max(workers, batch.size), width)
+    if persistent:
+        return splitting.for_equal_lengths(batch, workers, width)
+    return splitting.one_wave(batch, max(workers, batch.size), width)

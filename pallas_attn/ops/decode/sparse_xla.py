@@ -19,7 +19,8 @@ def decode(static: tuple[Options, int | None], operands: Operands) -> tuple[jax.
     spec = options.spec
     indices, request_ids = operands.selection
     size, _, num_q_heads, _ = operands.q.shape
-    width = indices.shape[1]
+    width = indices.shape[-1]
+    indices = indices.reshape(size, -1, width)
     group, block = xla.grouping(spec, size, num_q_heads, _GROUP, split_size)
     if split_size is None:
         block = ceil_div(width, ceil_div(width, block))
@@ -28,8 +29,10 @@ def decode(static: tuple[Options, int | None], operands: Operands) -> tuple[jax.
         requests = rows if request_ids is None else request_ids[rows]
 
         def slots_of(keys: jax.Array) -> jax.Array:
-            positions = indices.at[rows[:, None], keys].get(mode="clip")
-            return find_slots(spec.page_size, operands.page_table, requests[:, None], positions)
+            index = rows[:, None, None], jnp.arange(indices.shape[1]), keys[..., None]
+            positions = indices.at[index].get(mode="clip")
+            table = operands.page_table
+            return find_slots(spec.page_size, table, requests[:, None, None], positions)
 
         mask = Mask(jnp.zeros((group, 1), jnp.int32), jnp.full((group, 1), width))
         return xla.attend(options, operands, operands.q[rows], mask, slots_of, block)

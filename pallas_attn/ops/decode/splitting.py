@@ -8,7 +8,14 @@ from pallas_attn.attention.call import Operands, Options
 from pallas_attn.cache.layouts import CacheSpec
 from pallas_attn.core.backends import Target
 from pallas_attn.core.integers import ceil_div
-from pallas_attn.ops.decode.schedule import SURCHARGE, DecodeBatch, DecodeSchedule, SplitKV, StreamK
+from pallas_attn.ops.decode.schedule import (
+    SURCHARGE,
+    DecodeBatch,
+    DecodeSchedule,
+    EvenStreamK,
+    SplitKV,
+    StreamK,
+)
 
 SHORT_TILE = 64
 
@@ -51,7 +58,7 @@ def group_rows(options: Options, operands: Operands) -> int:
 def max_keys(options: Options, operands: Operands) -> int:
     """Returns the most keys that a request can have: the width of its table, or its selection."""
     if operands.selection is not None:
-        return int(operands.selection.indices.shape[1])
+        return int(operands.selection.indices.shape[-1])
     return int(operands.page_table.shape[1] * options.spec.page_size)
 
 
@@ -106,6 +113,16 @@ def one_wave(batch: DecodeBatch, workers: int, width: int) -> SplitKV:
     tiles = ceil_div(width, batch.block_kv)
     run = ceil_div(tiles, max(workers // batch.size, 1))
     return SplitKV(batch, workers, width, split_bound=ceil_div(tiles, run))
+
+
+def for_equal_lengths(batch: DecodeBatch, workers: int, width: int) -> DecodeSchedule:
+    """Returns `one_wave` for persistent workers, or stream-K if that would leave too many idle."""
+    equal = one_wave(batch, workers, width)
+    even = EvenStreamK(batch, workers, kv_len=width)
+    split = ceil_div(even.room - SURCHARGE, equal.split_bound) + SURCHARGE
+    longest_turn = ceil_div(equal.num_partials, workers) * split
+    extra = SURCHARGE + max(batch.split_cost, _TILES_PER_MERGE)
+    return even if even.even_share + extra < longest_turn else equal
 
 
 def with_num_splits(

@@ -162,6 +162,8 @@ _LATENT_QUANTIZED = {
 
 def unsupported(options: Options, operands: Operands) -> str | None:
     """Says why the kernel cannot take a call, or returns None."""
+    if options.spec.is_ds_mla:
+        return 'it reads "fp8_ds_mla" only in paged_decode and sparse_decode'
     return unsupported_attention(options, operands) or too_many_rows(operands.q)
 
 

@@ -60,6 +60,11 @@ def needs_converter(spec: CacheSpec) -> bool:
     return spec.is_quantized or spec.layout == "vectorized"
 
 
+def is_gathered(spec: CacheSpec, operands: Operands) -> bool:
+    """Says whether a call's keys are gathered row by row, and not copied page by page."""
+    return operands.selection is not None or spec.is_ds_mla
+
+
 def merge_rows(total_rows: int, multiple_of: int, target: Target) -> int:
     """Returns the fewest rows for each CTA of a merge that give an SM only a few CTAs."""
     sizes = [n for n in MERGE_ROWS if multiple_of % n == 0]
@@ -74,7 +79,7 @@ def unsupported_attention(options: Options, operands: Operands) -> str | None:
     paged = operands.page_table is not None
     if dtype == jnp.float32:
         return "it needs bfloat16 or float16 queries, and q is float32"
-    if spec.dtype != dtype and not spec.is_quantized:
+    if spec.dtype != dtype and spec.dtype.itemsize > 1:
         keys = "the cache" if paged else "k and v"
         return f"it needs {keys} in q's dtype ({dtype.name}), FP8 or int8, not {spec.dtype.name}"
     if spec.layout == "vectorized" and operands.selection is not None:
@@ -86,8 +91,8 @@ def unsupported_attention(options: Options, operands: Operands) -> str | None:
         names = "a width and value_dim" if spec.is_latent else "head sizes for K and V"
         known = ", ".join(f"{keys}/{values}" for keys, values in sizes)
         return f"it needs {names} among {known}, not {spec.head_dim}/{spec.value_dim}"
-    if operands.selection is not None:
-        if (rows := operands.cache.k.size // spec.head_dim) >= 2**31:
+    if is_gathered(spec, operands):
+        if (rows := operands.cache.k.size // spec.stored_channels("k")) >= 2**31:
             return f"it needs a pool of under 2^31 rows, not {rows}"
     elif paged and spec.page_size % 16:
         return f"it needs a page_size that is a multiple of 16, not {spec.page_size}"

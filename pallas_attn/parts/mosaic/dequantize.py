@@ -42,6 +42,11 @@ def convert(x: jax.Array, dtype: DTypeLike, layout: Any, *, interpret: bool) -> 
     return from_int8(x)
 
 
+def recast(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    """Returns `x.astype(dtype)`. Mosaic has no direct way between the two 16-bit dtypes."""
+    return x if x.dtype == dtype else x.astype(jnp.float32).astype(dtype)
+
+
 def _from_int8(register: Any) -> Any:
     (size,) = register.type.shape
     word = ir.IntegerType.get_signless(32)

@@ -1,10 +1,11 @@
-"""Passing values between the threads of one warpgroup."""
+"""Passing values between the threads of one warpgroup, or of a CTA."""
 
 from typing import Any
 
 import jax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir.dialects import gpu
 
 from pallas_attn.parts.mosaic.versions import store_small
 
@@ -25,3 +26,16 @@ def meet(*, interpret: bool) -> None:
 
 def _meet(_: Any) -> None:
     mgpu.warpgroup_barrier()
+
+
+def meet_all(barrier: Any, *, interpret: bool) -> None:
+    """Waits for every warp of the CTA. Only the interpreter needs the `barrier`."""
+    if interpret:
+        plgpu.barrier_arrive(barrier)
+        plgpu.barrier_wait(barrier)
+    else:
+        plgpu.inline_mgpu()(_meet_all)()
+
+
+def _meet_all(_: Any) -> None:
+    gpu.barrier()

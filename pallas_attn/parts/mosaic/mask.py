@@ -9,9 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_attn.attention.masks import WORD_BITS, Mask
-from pallas_attn.parts.mosaic.registers import iota, load_per_column, spread
+from pallas_attn.parts.mosaic.lanes import any_in_warp
+from pallas_attn.parts.mosaic.registers import ACROSS_LANES, WGMMA, iota, load_per_column, spread
 from pallas_attn.parts.mosaic.stream import Stream, Tile
 
 # In a WGMMA's result, these bits of a column's index come from the thread. The rest are constants.
@@ -104,11 +106,21 @@ class SelectionMask:
     """All rows see the keys that the stream marks as live."""
 
     stream: Stream
+    interpret: bool
 
     def apply(self, tile: Tile, logits: jax.Array, layout: Any) -> jax.Array:
         """Returns the logits, with -inf for hidden keys."""
-        live = load_per_column(layout, self.stream.live_keys(tile), logits)
-        return jnp.where(live > 0, logits, -jnp.inf)
+        live_smem = self.stream.live_keys(tile)
+
+        def hide(logits: jax.Array) -> jax.Array:
+            return jnp.where(load_per_column(layout, live_smem, logits) > 0, logits, -jnp.inf)
+
+        if layout is not WGMMA:  # Then a thread has only a few logits.
+            return hide(logits)
+        live = plgpu.load(live_smem, layout=ACROSS_LANES, optimized=False)
+        return _only_if(
+            any_in_warp(live == 0, ACROSS_LANES, interpret=self.interpret), hide, logits
+        )
 
 
 class NoMask:

@@ -16,6 +16,16 @@ PER_ROW = WGMMA.reduce(1)  # One number for each row of a WGMMA array.
 # WGMMA's rows, with eight neighbouring columns per thread: 16 bytes of a 16-bit array.
 WIDE = plgpu.Layout.WGMMA_UPCAST_4X
 
+# The same with sixteen: 16 bytes of a quantised array.
+WIDEST = plgpu.Layout.TILED(
+    plgpu.Tiling(((64, 64), (16, 64), (8, 64), (16,))),
+    warp_dims=(-7,),
+    lane_dims=(-3, -2),
+    vector_dim=-1,
+)
+
+SCALAR = plgpu.Layout.WG_SPLAT(())
+
 # Eight bytes per thread, with consecutive lanes on consecutive rows. Under a swizzle both
 # the 8-byte loads and the 16-byte stores of the converted numbers are free of bank conflicts.
 CONVERTING = plgpu.Layout.TILED(

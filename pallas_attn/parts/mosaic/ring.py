@@ -24,6 +24,11 @@ def swizzled(shape: tuple[int, ...], dtype: DTypeLike, swizzle: int | None = Non
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
+def swizzled_ref(ref: Any) -> Any:
+    """Returns the type as which inline code takes such a buffer."""
+    return plgpu.RefType(swizzled(ref.shape, ref.dtype).transforms)
+
+
 def afresh(ref: Any, step: jax.Array) -> Any:
     """Returns a matrix in shared memory, at an address that seems to change with each step.
 
@@ -61,9 +66,18 @@ class Ring(NamedTuple):
 
     def reserve(self, step: jax.Array) -> tuple[Any, Any]:
         """Producer: waits for a free stage. Returns its tile and the barrier to arrive on."""
+        return self.await_room(step), self.filled.at[self.stage(step)]
+
+    def await_room(self, step: jax.Array) -> Any:
+        """Producer: the same, for a tile that its threads will fill and `publish`."""
         stage = self.stage(step)
         pl.when(step >= self.num_stages)(lambda: plgpu.barrier_wait(self.freed.at[stage]))
-        return self.tiles_smem.at[stage], self.filled.at[stage]
+        return self.tiles_smem.at[stage]
+
+    def publish(self, step: jax.Array) -> None:
+        """Producer: hands on a tile that its threads have stored, or have started copies into."""
+        plgpu.commit_smem()
+        plgpu.barrier_arrive(self.filled.at[self.stage(step)])
 
     def close(self, steps: jax.Array) -> None:
         """Producer: sees the last stages freed, as JAX 0.11.2's interpreter insists."""

@@ -15,47 +15,60 @@ import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
 from pallas_attn.core.integers import ceil_div
+from pallas_attn.parts.mosaic import ptx
 from pallas_attn.parts.mosaic.registers import ACROSS_LANES, WGMMA, WIDE, iota, vector_layout
 from pallas_attn.parts.mosaic.versions import READ_ONLY
 
 _LINE_BYTES = 128  # Of L2.
+_MOST_ALIGNMENT = 16  # No row has more for certain.
 
 
 def gather_rows(
-    ref: Any, rows: jax.Array, layout: Any, *, channels: slice | None = None, interpret: bool
+    ref: Any,
+    rows: jax.Array,
+    layout: Any,
+    *,
+    channels: slice | int | None = None,
+    view: DTypeLike | None = None,
+    interpret: bool,
 ) -> jax.Array:
-    """Returns `ref[rows]`, or some `channels` of it.
+    """Returns `ref[rows]`, or `ref[rows, channels]`.
 
-    The reference is seen as `[N]` or `[N, D]` like the layout. Its rows are evenly spaced.
+    The reference is seen as `[N, D]`, or as `[N]` if neither the layout nor `channels` has columns.
+    Its rows are evenly spaced. With `view`, their bytes are numbers of that dtype.
     """
-    if not _has_columns(layout.to_mgpu()):
-        if interpret:
-            return ref[...].ravel()[rows]
-        columns = None
-    else:
-        if interpret:
-            return ref[...].reshape(-1, ref.shape[-1])[rows, channels or slice(None)]
-        columns = range(ref.shape[-1])[channels or slice(None)]
-    shape = (len(rows), len(columns)) if columns else (len(rows),)
+    dtype = jnp.dtype(view or ref.dtype)
+    is_matrix = _has_columns(layout.to_mgpu())
+    if is_matrix and channels is None:
+        channels = slice(None)
+    if interpret and channels is None:
+        return ref[...].ravel()[rows]
+    if interpret:
+        return ref[...].reshape(-1, ref.shape[-1])[rows].view(dtype)[:, channels]
+    width = ref.shape[-1] * ref.dtype.itemsize // dtype.itemsize
+    columns: Any = None if channels is None else range(width)[channels]
+    shape = (len(rows), len(columns)) if is_matrix else (len(rows),)
 
     @plgpu.inline_mgpu(
-        arg_types=(READ_ONLY, layout.reduce(1) if columns else layout),
-        return_type=plgpu.ShapeDtypeStruct(shape, ref.dtype, layout),
+        arg_types=(READ_ONLY, layout.reduce(1) if is_matrix else layout),
+        return_type=plgpu.ShapeDtypeStruct(shape, dtype, layout),
     )
     def gather(_: Any, memref: Any, rows: Any) -> Any:
         tiled = layout.to_mgpu()
-        signed = mgpu.utils.is_signed(ref.dtype)
-        register = tiled.registers_element_type(memref.type.element_type)
+        element = mgpu.utils.dtype_to_ir_type(dtype)
+        register = tiled.registers_element_type(element)
         loaded = [
-            [load_register(register, pointer) for pointer in _pointers(memref, row, columns, tiled)]
+            [load_register(register, x) for x in row_pointers(memref, row, columns, tiled, element)]
             for row in own_rows(rows)
         ]
         values = np.empty(tiled.registers_shape(shape), dtype=object)
         values.flat[by_row(tiled, shape)] = np.array(loaded, dtype=object)
+        signed = mgpu.utils.is_signed(dtype)
         return mgpu.FragmentedArray(_registers=values, _layout=tiled, _is_signed=signed)
 
     return gather(ref, rows)
@@ -72,11 +85,19 @@ def scatter_rows(
 ) -> None:
     """Sets `ref[rows] = values` in such a reference, skipping negative rows.
 
-    Values that are narrower than a row go to its channels from `first_channel` on.
+    Values that are narrower than a row go to its channels from `first_channel` on. A reference to
+    bytes is seen in the dtype of the values, and always has columns.
     """
-    columns = range(first_channel, first_channel + values.shape[1]) if values.ndim == 2 else None
+    is_matrix = values.ndim == 2
+    is_view = ref.dtype == jnp.uint8
+    columns: Any = first_channel if is_view else None
+    if is_matrix:
+        columns = range(first_channel, first_channel + values.shape[1])
     if interpret:
-        channels = (slice(columns.start, columns.stop),) if columns else ()
+        if is_view:
+            first_channel *= values.dtype.itemsize
+            values = values.reshape(len(rows), -1).view(jnp.uint8)
+        channels = [slice(first_channel, first_channel + n) for n in values.shape[1:]]
 
         @pl.loop(0, (rows >= 0).sum())
         def _(i: jax.Array) -> None:
@@ -86,7 +107,7 @@ def scatter_rows(
 
         return
 
-    by_rows = layout.reduce(1) if columns else layout
+    by_rows = layout.reduce(1) if is_matrix else layout
 
     @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), by_rows, layout))
     def scatter(_: Any, memref: Any, rows: Any, values: Any) -> None:
@@ -95,9 +116,9 @@ def scatter_rows(
         parts = values.registers.ravel()[by_row(values.layout, values.shape)]
         for row, part in zip(own_rows(rows), parts, strict=True):
             with mgpu.when(arith.cmpi(arith.CmpIPredicate.sge, row, mgpu.c(0, row.type))):
-                pointers = _pointers(memref, row, columns, values.layout)
+                pointers = row_pointers(memref, row, columns, values.layout, values.mlir_dtype)
                 for to, register in zip(pointers, part, strict=True):
-                    llvm.store(register, to)
+                    llvm.store(vector.bitcast(_in_memory(register.type), register), to)
 
     scatter(ref, rows, values)
 
@@ -129,6 +150,28 @@ def prefetch_rows(ref: Any, rows: jax.Array, layout: Any, *, interpret: bool) ->
                 _prefetch_line(memref, offset, line)
 
     prefetch(ref, jnp.maximum(rows, 0))
+
+
+def prefetch_by_lanes(ref: Any, rows: jax.Array, layout: Any, *, interpret: bool) -> None:
+    """Calls rows into L2. The lanes that share one in `layout` take its lines in turn."""
+    if interpret:
+        return
+    row_bytes = ref.shape[-1] * ref.dtype.itemsize
+    tiled = layout.to_mgpu()
+    lanes = tiled.base_tile_shape[-1] // tiled.vector_length
+    num_lines = ceil_div(row_bytes, _LINE_BYTES) + (row_bytes % _LINE_BYTES > 0)
+
+    @plgpu.inline_mgpu(arg_types=(READ_ONLY, layout.reduce(1)))
+    def prefetch(_: Any, memref: Any, rows: Any) -> None:
+        i64 = ir.IntegerType.get_signless(64)
+        for row in own_rows(rows):
+            offset = arith.muli(arith.extui(i64, row), mgpu.c(row_bytes, i64))
+            for first_line in range(0, num_lines, lanes):
+                in_row = ((ptx.thread() % lanes + first_line) * _LINE_BYTES).min(row_bytes - 1)
+                pointer = global_pointer(memref, offset, ptx.scalar(in_row), bits=8)
+                ptx.run("prefetch.global.L2 [$0];", pointer)
+
+    prefetch(ref, rows)
 
 
 def prefetch_all(ref: Any, *, interpret: bool) -> None:
@@ -195,10 +238,15 @@ def own_rows(rows: Any) -> list[Any]:
 
 def load_register(register: Any, pointer: Any) -> Any:
     """Loads a vector of the given type."""
+    alignment = min(mgpu.utils.bitwidth(register) // 8, _MOST_ALIGNMENT)
+    return vector.bitcast(register, llvm.load(_in_memory(register), pointer, alignment=alignment))
+
+
+def _in_memory(register: Any) -> Any:
+    """Returns the type as which a vector is loaded and stored. LLVM has no FP8."""
     if mgpu.utils.bitwidth(register.element_type) != 8:
-        return llvm.load(register, pointer)
-    as_bytes = ir.VectorType.get(register.shape, ir.IntegerType.get_signless(8))  # LLVM has no FP8.
-    return vector.bitcast(register, llvm.load(as_bytes, pointer))
+        return register
+    return ir.VectorType.get(register.shape, ir.IntegerType.get_signless(8))
 
 
 def _row_stride(memref: Any) -> int:
@@ -210,25 +258,33 @@ def _has_columns(layout: Any) -> bool:
     return len(layout.base_tile_shape) == 2
 
 
-def _pointers(memref: Any, row: Any, columns: range | None, layout: Any) -> Iterator[Any]:
-    """Yields this thread's addresses in a row, whose vectors go to neighbouring lanes in turn."""
+def row_pointers(
+    memref: Any, row: Any, columns: range | int | None, layout: Any, element: Any = None
+) -> Iterator[Any]:
+    """Yields this thread's addresses in a row, whose vectors go to neighbouring lanes in turn.
+
+    Columns count in `element`, which by default is the array's own type.
+    """
     i64 = ir.IntegerType.get_signless(64)
+    bits = mgpu.utils.bitwidth(element or memref.type.element_type)
     offset = arith.extui(i64, row)
-    steps = range(1)
-    if columns:
+    steps: Any = [columns or 0]
+    if columns is not None:
+        row_bits = _row_stride(memref) * mgpu.utils.bitwidth(memref.type.element_type)
+        offset = arith.muli(offset, mgpu.c(row_bits // bits, i64))
+    if isinstance(columns, range):
         stride = layout.base_tile_shape[-1]
         size = layout.vector_length
         lane = arith.remui(arith.extui(i64, mgpu.thread_idx()), mgpu.c(stride // size, i64))
-        offset = arith.muli(offset, mgpu.c(_row_stride(memref), i64))
         offset = arith.addi(offset, arith.muli(lane, mgpu.c(size, i64)))
         steps = columns[::stride]
     for column in steps:
-        yield global_pointer(memref, offset, column)
+        yield global_pointer(memref, offset, column, bits=bits)
 
 
-def global_pointer(memref: Any, *offsets: Any) -> Any:
-    """Returns the address that lies so many elements into an array in global memory."""
-    element = ir.IntegerType.get_signless(mgpu.utils.bitwidth(memref.type.element_type))
+def global_pointer(memref: Any, *offsets: Any, bits: int | None = None) -> Any:
+    """Returns the address that lies so many elements, or units of `bits`, into a global array."""
+    element = ir.IntegerType.get_signless(bits or mgpu.utils.bitwidth(memref.type.element_type))
     pointer = mgpu.utils.memref_ptr(memref)
     for offset in offsets:
         pointer = mgpu.utils.getelementptr(pointer, [offset], element)

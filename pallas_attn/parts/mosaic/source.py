@@ -1,4 +1,4 @@
-"""What every source of a stream knows: the head of a cache that it reads, and its scales."""
+"""What every source of keys knows: the head of a cache that it reads, and its scales."""
 
 import dataclasses
 from typing import Any
@@ -7,29 +7,24 @@ import jax
 import jax.numpy as jnp
 
 from pallas_attn.cache.layouts import CacheSpec, Side
-from pallas_attn.cache.pools import Pools, scale_of
+from pallas_attn.cache.pools import Pools, pool_of, scale_of
+from pallas_attn.parts.mosaic.lookup import Lookup, Places
 from pallas_attn.parts.mosaic.stream import Stream
 
 
 @dataclasses.dataclass(frozen=True)
-class TileSource:
-    """One KV head of a cache, from which a producer fills a stream."""
+class KeySource:
+    """One KV head of a cache."""
 
     spec: CacheSpec
     pools_gmem: Pools
     table_gmem: Any
     layer: tuple[jax.Array, ...]
-    head: jax.Array
-    stream: Stream
+    head: Any
 
     @property
     def _layer_index(self) -> tuple[jax.Array, ...]:
         return tuple(jnp.clip(x, 0, (self.spec.num_layers or 1) - 1) for x in self.layer)
-
-    def close(self, steps: jax.Array) -> None:
-        """Producer: ends the kernel, after so many tiles."""
-        for ring in self.stream.buffers.loaded:
-            ring.close(steps)
 
     def head_scale(self, side: Side) -> jax.Array | float:
         """Returns the scale that all of this head's tokens share."""
@@ -37,6 +32,42 @@ class TileSource:
         if scale is None or self.spec.per_token(scale):
             return 1.0
         return scale[self.spec.scale_index(scale, self._layer_index, self.head)]
+
+    def lookup(
+        self, request: jax.Array, layout: Any, indices_gmem: Any = None, *, interpret: bool
+    ) -> Lookup:
+        """Returns what finds a request's keys one by one. The request need not exist."""
+        safe = jnp.clip(request, 0, self.table_gmem.shape[0] - 1)
+        return Lookup(
+            spec=self.spec,
+            pages_gmem=self.table_gmem.at[safe],
+            indices_gmem=indices_gmem,
+            exists=safe == request,
+            layout=layout,
+            interpret=interpret,
+        )
+
+    def rows(self, places: Places, side: Side) -> tuple[Any, jax.Array]:
+        """Returns the pool that holds `side`, and the keys' numbers among all of its rows."""
+        place = sum(self._layer_index), places.page, places.token, self.head
+        return pool_of(self.pools_gmem, side), self.spec.row_number(side, *place)
+
+    def token_scales(self, places: Places, side: Side) -> tuple[Any, jax.Array]:
+        """Returns the same for their per-token scales."""
+        place = sum(self._layer_index), places.page, places.token, self.head
+        return scale_of(self.pools_gmem, side), self.spec.scale_number(*place)
+
+
+@dataclasses.dataclass(frozen=True)
+class TileSource(KeySource):
+    """One from which a producer fills a stream."""
+
+    stream: Stream
+
+    def close(self, steps: jax.Array) -> None:
+        """Producer: ends the kernel, after so many tiles."""
+        for ring in self.stream.buffers.loaded:
+            ring.close(steps)
 
     def score_scale(self, static: float, traced_gmem: Any) -> jax.Array | float:
         """Returns the call's scale times the one that all of this head's keys share."""

@@ -15,7 +15,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm
 
 from pallas_attn.parts.mosaic.registers import WGMMA
-from pallas_attn.parts.mosaic.ring import swizzled
+from pallas_attn.parts.mosaic.ring import swizzled_ref
 from pallas_attn.parts.mosaic.versions import store_small
 
 _TRANSPOSED = plgpu.Layout.WGMMA_TRANSPOSED
@@ -41,7 +41,7 @@ def load_tile_transposed(tile_smem: Any, *, interpret: bool) -> jax.Array:
         return tile_smem[...].T
     result = plgpu.ShapeDtypeStruct(tile_smem.shape, tile_smem.dtype, WGMMA)
 
-    @plgpu.inline_mgpu(arg_types=(_ref_type(tile_smem),), return_type=result)
+    @plgpu.inline_mgpu(arg_types=(swizzled_ref(tile_smem),), return_type=result)
     def load(_: Any, memref: Any) -> Any:
         layout = WGMMA.to_mgpu()
         pair = layout.registers_element_type(memref.type.element_type)
@@ -67,7 +67,7 @@ def store_tile_transposed(tile_smem: Any, x: jax.Array, *, interpret: bool) -> N
         tile_smem[...] = x.T
         return
 
-    @plgpu.inline_mgpu(arg_types=(_ref_type(tile_smem), WGMMA))
+    @plgpu.inline_mgpu(arg_types=(swizzled_ref(tile_smem), WGMMA))
     def store(_: Any, memref: Any, x: Any) -> None:
         void = ir.Type.parse("!llvm.void")
         for address, pairs in zip(_addresses(memref), x.registers.reshape(-1, 4), strict=True):
@@ -77,10 +77,6 @@ def store_tile_transposed(tile_smem: Any, x: jax.Array, *, interpret: bool) -> N
             )
 
     store(tile_smem, x)
-
-
-def _ref_type(tile_smem: Any) -> Any:
-    return plgpu.RefType(swizzled(tile_smem.shape, tile_smem.dtype).transforms)
 
 
 def _addresses(memref: Any) -> Iterator[Any]:

@@ -78,9 +78,10 @@ class Mail(NamedTuple):
     totals_smem: Any
     totals: Mailbox
     scored: Any  # Signalled when the scores of each tile but a split's first are under way.
+    queries_read: Any  # Signalled after a split's last scores, if the producer copies the queries.
 
     @classmethod
-    def declare(cls, block_kv: int, dtype: DTypeLike) -> "Mail":
+    def declare(cls, block_kv: int, dtype: DTypeLike, *, frees_queries: bool = False) -> "Mail":
         """Declares it for tiles of so many keys, which are multiplied in `dtype`."""
         return cls(
             p_smem=swizzled((WGMMA_M, block_kv), dtype),
@@ -89,6 +90,7 @@ class Mail(NamedTuple):
             totals_smem=plgpu.SMEM((len(RowTotals._fields), WGMMA_M), jnp.float32),
             totals=Mailbox.declare(),
             scored=plgpu.Barrier(num_arrivals=1),
+            queries_read=plgpu.Barrier(num_arrivals=1) if frees_queries else None,
         )
 
     def open(self) -> None:
@@ -108,14 +110,17 @@ class Leader(Consumer):
 
     mail: Mail
 
-    def lead(self, tile: Tile, so_far: SoFar, *, is_first: jax.Array) -> SoFar:
+    def lead(self, tile: Tile, so_far: SoFar, *, is_first: jax.Array, is_last: Any) -> SoFar:
         """Adds a tile's keys, and sends its weights while their WGMMAs run."""
 
         def release_follower() -> None:
             if _holds_back(self.stream):
                 pl.when(~is_first)(lambda: plgpu.barrier_arrive(self.mail.scored))
 
-        logits = self.logits(tile, self.scores(tile, once_issued=release_follower))
+        scores = self.scores(tile, once_issued=release_follower)
+        if self.mail.queries_read is not None:
+            pl.when(is_last)(lambda: plgpu.barrier_arrive(self.mail.queries_read))
+        logits = self.logits(tile, scores)
         v_smem = self.stream.take_values(tile)
         p, rescale, running = self.weigh(tile, logits, so_far.running)
         p, acc = self.ready(p, rescale, so_far.acc)
@@ -142,7 +147,7 @@ def lead(leader: Leader, tiles: Tiles, count: jax.Array) -> SoFar:
     """Takes `count` tiles."""
 
     def step(i: jax.Array, so_far: SoFar) -> SoFar:
-        return leader.lead(tiles(i), so_far, is_first=i == 0)
+        return leader.lead(tiles(i), so_far, is_first=i == 0, is_last=i == count - 1)
 
     return lax.fori_loop(0, count, step, leader.start())
 

@@ -43,7 +43,7 @@ def attend(
     block_kv: tl.constexpr = static.config.block_kv
     dtype: tl.constexpr = tl.dtype(static.dtype)
     boost: tl.constexpr = 2.0**_BOOST if dtype == tl.float16 else 1.0
-    q, q_rotary, scale = _load_queries(call, source, rows, static)
+    q, q_rotary, scale = load_queries(call, source, rows, static)
     # With no cap the scale, which is positive, waits until the maximum has been subtracted.
     pending = scale if static.options.soft_cap is None else tl.full(rows.shape, 1, tl.float32)
     gain = pending * LOG2E
@@ -121,7 +121,7 @@ def _kahan_add(
 
 
 @triton.jit
-def _load_queries(
+def load_queries(
     call: Operands, source: Source, rows: tl.tensor, static: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Returns the queries for the matmuls, and the positive scale that each row's scores need.

@@ -7,6 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from pallas_attn.attention.call import Operands, Options, operand_dtype, scale_overflows
+from pallas_attn.cache import ds_mla
 from pallas_attn.cache.layouts import CacheSpec
 from pallas_attn.core.integers import ceil_div, padded
 
@@ -50,6 +51,8 @@ class TritonAttentionConfig:
 def unsupported_attention(options: Options, operands: Operands) -> str | None:
     """Says why the main loop cannot take these queries and keys, or returns None."""
     dtype = operand_dtype(options.spec, operands.q.dtype)
+    if options.spec.is_ds_mla and options.spec.value_dim != ds_mla.LATENT:
+        return f'it needs value_dim=512 with "fp8_ds_mla", not {options.spec.value_dim}'
     size = max(_tile_widths(options.spec))
     if size > (most := 1024 // dtype.itemsize):  # Small tiles of such rows fit any card.
         return f"it needs a head size of at most {most} to multiply in {dtype.name}, not {size}"
@@ -72,7 +75,7 @@ def choose_attention(options: Options, operands: Operands, rows: int) -> TritonA
     # A selection's splits are short, and filling a pipeline delays their first tile.
     config = replace(_fastest_on_h100(options, dtype, rows, sparse=True), prefetch=1)
     config = _shrink_to_fit(config, options, dtype)
-    num_rows, width = operands.selection.indices.shape
+    num_rows, *_, width = operands.selection.indices.shape
     tiles = num_rows * options.spec.num_kv_heads * ceil_div(width, config.block_kv)
     one_tile_each = tiles <= config.ctas_per_sm * options.target.num_sms
     return replace(config, prefetch=0) if one_tile_each else config
@@ -148,7 +151,7 @@ def _shared_bytes(config: TritonAttentionConfig, options: Options, dtype: np.dty
     in_use = direct and not converts_aside(config, options)
     stored = max(config.prefetch + in_use, 1) * tile * spec.dtype.itemsize
     # Elements that change on their way to a matmul are stored a second time.
-    if spec.dtype != dtype and (direct or dtype.itemsize == 4):
+    if spec.is_ds_mla or (spec.dtype != dtype and (direct or dtype.itemsize == 4)):
         changed = tile
     else:
         changed = config.block_kv * values * (spec.layout == "vectorized")

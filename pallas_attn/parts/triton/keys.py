@@ -9,9 +9,13 @@ import triton
 import triton.language as tl
 
 from pallas_attn.attention.call import Operands
+from pallas_attn.cache import ds_mla
 from pallas_attn.parts.triton.arithmetic import clip, find_layer, within
 
 _CHECKED_AT_ONCE = tl.constexpr(256)
+_GROUP = tl.constexpr(ds_mla.GROUP)
+_NUM_GROUPS = tl.constexpr(ds_mla.NUM_GROUPS)
+_SCALES_BYTE = tl.constexpr(ds_mla.SCALES_BYTE)
 
 
 class Range(NamedTuple):
@@ -47,9 +51,11 @@ def open_source(
 ) -> Source:
     """With a selection, `request` is a row of it."""
     row = request.to(tl.int64)
-    if static.selected > 0:  # noqa: SIM102
+    if static.selected > 0:
         if call.selection.request_ids is not None:
             request = tl.load(call.selection.request_ids + row)
+        if static.selects_by_head:
+            row = row * static.spec.num_kv_heads + head
     layer, sound = find_layer(call.layer, static.spec.num_layers)
     return Source(request.to(tl.int64), row, head.to(tl.int64), layer, sound)
 
@@ -133,13 +139,39 @@ def load(
     mask = wanted[:, None]
     if pool.channels < pool.block:
         mask = mask & (channels < pool.channels)[None, :]
-    pointers = pointer + (rows[:, None] + offsets(channels, strides.channel)[None, :])
-    stored = tl.load(pointers, mask, 0)
+    if static.spec.is_ds_mla:
+        stored = _load_ds_mla((pointer + rows)[:, None], mask, pool, static)
+    else:
+        pointers = pointer + (rows[:, None] + offsets(channels, strides.channel)[None, :])
+        stored = tl.load(pointers, mask, 0)
     if stored.dtype == tl.uint8:
         stored = _dequantize(stored, static)
     if pool.run > 1:
         stored = tl.where(tile.live[:, None], stored, 0)
     return regroup(stored.to(tl.dtype(static.dtype)), static)
+
+
+@triton.jit
+def _load_ds_mla(
+    rows: tl.tensor, mask: tl.tensor, pool: tl.constexpr, static: tl.constexpr
+) -> tl.tensor:
+    """Returns the scaled latents, or the rotary keys, that start at a column of addresses."""
+    channels = tl.arange(0, pool.block)[None, :]
+    if pool.strides.first > 0:
+        values = tl.load(field(rows, tl.bfloat16) + channels, mask, 0).to(tl.float32)
+    else:
+        groups = tl.arange(0, _NUM_GROUPS)[None, :]
+        scales = tl.load(field(rows + _SCALES_BYTE, tl.float32) + groups, mask, 0)
+        scales = tl.broadcast_to(scales[:, :, None], (rows.shape[0], _NUM_GROUPS, _GROUP))
+        values = _dequantize(tl.load(rows + channels, mask, 0), static).to(tl.float32)
+        values *= tl.reshape(scales, values.shape)
+    return values
+
+
+@triton.jit
+def field(pointers: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Returns a column of addresses in a pool of bytes, as those of another dtype."""
+    return tl.multiple_of(pointers.to(tl.pointer_type(dtype)), (16, 16))
 
 
 @triton.jit

@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 from pallas_attn.attention.call import Operands, Options, has_key_ranges, operand_dtype
+from pallas_attn.cache import ds_mla
 from pallas_attn.cache.layouts import CacheSpec, Side, Strides
 from pallas_attn.core import checks
 from pallas_attn.core.integers import padded
@@ -52,6 +53,7 @@ class AttentionSpec:
     num_q_heads: int
     table_shape: tuple[int, ...]
     selected: int  # The width of a selection, or 0.
+    selects_by_head: bool
     has_key_ranges: bool
     has_tree: bool
 
@@ -112,7 +114,8 @@ def describe(options: Options, operands: Operands, config: TritonAttentionConfig
     v = describe_pool(spec, "v", operands.cache.v_scale, in_runs=in_runs)
     rotary = None
     if spec.is_latent and k.channels > v.channels:
-        strides = dataclasses.replace(k.strides, first=v.channels)
+        first = ds_mla.ROTARY_BYTE if spec.is_ds_mla else v.channels
+        strides = dataclasses.replace(k.strides, first=first)
         rotary = dataclasses.replace(k, strides=strides, channels=k.channels - v.channels)
     dtype = operand_dtype(spec, operands.q.dtype)
     return AttentionSpec(
@@ -124,7 +127,8 @@ def describe(options: Options, operands: Operands, config: TritonAttentionConfig
         {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}[dtype.name],
         num_q_heads=operands.q.shape[-2],
         table_shape=() if operands.page_table is None else operands.page_table.shape,
-        selected=0 if operands.selection is None else operands.selection.indices.shape[1],
+        selected=0 if operands.selection is None else operands.selection.indices.shape[-1],
+        selects_by_head=operands.selection is not None and operands.selection.indices.ndim == 3,
         has_key_ranges=has_key_ranges(operands),
         has_tree=operands.mask is not None and not has_key_ranges(operands),
     )

@@ -1,0 +1,1 @@
+"""Selecting the tokens of sparse attention: index scores, and an exact top-k."""
