@@ -88,10 +88,15 @@ def rows(config: Config, w: Weights, x: jax.Array, positions: jax.Array) -> jax.
     return jnp.hstack([latent, _rotated(config, k_rope, positions)])
 
 
+def query_latents(w: Weights, x: jax.Array) -> jax.Array:
+    """Returns what queries are projected from, in a layer that has a `q_lora_rank`."""
+    return rms_norm(linear(x, w["q_a_proj"]), w["q_a_layernorm"], _NORM_EPS)
+
+
 def queries(config: Config, w: Weights, x: jax.Array, positions: jax.Array) -> jax.Array:
     """Returns `[N, heads, width]` queries, which have absorbed the weights of the keys."""
     if config.q_lora_rank:
-        x = rms_norm(linear(x, w["q_a_proj"]), w["q_a_layernorm"], _NORM_EPS)
+        x = query_latents(w, x)
     q = linear(x, w["q_b_proj" if config.q_lora_rank else "q_proj"])
     q = q.reshape(len(x), config.num_attention_heads, -1)
     q_nope, q_rope = jnp.split(q, [config.qk_nope_head_dim], axis=2)

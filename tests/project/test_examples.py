@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from examples import checkpoint, generate, hybrid, hybrid_stack, llama, pages, qwen3_5, serve
+from examples import checkpoint, dsa, generate, hybrid, hybrid_stack, llama, pages, qwen3_5, serve
 from examples.engine import Engine, Request
 from reference.judge import assert_close
 from tests.support import models
@@ -275,6 +275,7 @@ FP32_ON_XLA = pytest.param(FP32, marks=pytest.mark.filterwarnings("ignore:.*floa
 HYBRIDS = {
     "kimi_linear": hybrid.Config(),
     "deepseek_v3": models.DEEPSEEK_V3,
+    "deepseek_v32": dsa.Config(),
     "qwen3_5": qwen3_5.Config(),
 }
 
