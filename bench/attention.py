@@ -29,6 +29,7 @@ class Attention(Case):
       vectorized: The form of V, if the cache has that layout and not "NHD".
       value_dim: The size of a value, if it is not `head_dim`.
       latent: Whether the cache is a latent one, whose values are the first channels of its keys.
+      ds_mla: Whether that has the format "fp8_ds_mla".
     """
 
     page_size: int | None
@@ -38,6 +39,7 @@ class Attention(Case):
     vectorized: Literal["plain V", "transposed V"] | None = None
     value_dim: int | None = None
     latent: bool = False
+    ds_mla: bool = False
 
     @property
     def shape(self) -> str:
@@ -62,6 +64,8 @@ class Attention(Case):
         """Such as "bf16, pages of 16"."""
         quantized = f"{dtype_name(self.quantized)} with {self.scales}"
         parts = [quantized if self.scales else dtype_name(self.dtype)]
+        if self.ds_mla:
+            parts = ["rows of 656 bytes"]
         parts.append(f"pages of {self.page_size}" if self.page_size else "dense K and V")
         if self.vectorized:
             parts.append(f"vectorized layout with {self.vectorized}")
@@ -70,6 +74,8 @@ class Attention(Case):
     @property
     def token_bytes(self) -> int:
         """The bytes of one token's keys, values and scales."""
+        if self.ds_mla:
+            return 656
         itemsize = 1 if self.scales else jnp.dtype(self.dtype).itemsize
         scale_bytes = 4 if self.scales == "per-token scales" else 0
         sizes = [self.head_dim] if self.latent else [self.head_dim, self.value_size]
@@ -86,6 +92,8 @@ class Attention(Case):
             limits = 0.5 / gain, 1.5 / gain
             return jax.random.uniform(key, shape, jnp.float32, *limits) if has_scales else None
 
+        if self.ds_mla:
+            return _random_ds_mla(num_pages, page_size)
         if self.latent:
             rows = normal(1, (num_pages, page_size, self.head_dim), dtype, gain)
             return pa.LatentCache(rows, self.value_dim, scales(3, num_pages, page_size))
@@ -105,6 +113,16 @@ class Attention(Case):
         v = normal(2, v_shape, dtype, gain)
         k_scale, v_scale = (scales(seed, num_pages, num_heads, page_size) for seed in (3, 4))
         return pa.PagedKVCache(k, v, k_scale, v_scale, like.layout)
+
+
+def _random_ds_mla(*shape: int) -> pa.LatentCache:
+    fields = (
+        normal(1, (*shape, 512), jnp.float8_e4m3fn, 64),
+        jnp.where(normal(2, (*shape, 4), jnp.float32) > 0, 2.0**-6, 2.0**-7),
+        normal(3, (*shape, 64), jnp.bfloat16),
+    )
+    rows = jnp.concatenate([field.view(jnp.uint8) for field in fields], axis=2)
+    return pa.LatentCache(rows, 512, format="fp8_ds_mla")
 
 
 def ours(run: Callable[..., Any], *steps: Any) -> dict[str, Contender]:

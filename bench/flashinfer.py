@@ -67,12 +67,31 @@ def latent_contender(
     """Returns the column of a case on a latent cache."""
     if case.scales:
         return "takes no FP8 latent with a scale for each token"
+    if case.ds_mla:
+        return "reads rows of 656 bytes only in sparse attention"
 
     def settings(arrays: Arrays) -> dict[str, pytorch.Planner]:
         plan = functools.partial(Batch(arrays, None).latent, case.value_size, case.options["scale"])
         return {f"{x.upper()}, MLA": functools.partial(plan, x) for x in ("fa2", "fa3")}
 
     return column(settings, prepare, unpack)
+
+
+def sparse_latent_contender(
+    case: Attention, prepare: Callable[[Any], tuple[Any, ...]]
+) -> Contender | str:
+    """Returns the column of a case on rows of 656 bytes: q, the pool, slots and lengths."""
+    if case.heads[0] != 8:
+        return "has a Hopper kernel for rows of 656 bytes only with 8 heads"
+
+    def plan(q: Any, *_: Any) -> Callable[..., Any]:
+        mla = importlib.import_module("flashinfer.mla")
+        size = mla.get_sparse_mla_sm90_workspace_size_bytes(len(q), 1)
+        workspace = q.new_empty(size, dtype=pytorch.load().uint8)
+        options = {"sm_scale": case.options["scale"], "backend": "specialized"}
+        return lambda x: mla.sparse_mla_decode_sm90(*x, workspace, **options)
+
+    return column(lambda arrays: {"sparse MLA": functools.partial(plan, *arrays)}, prepare)
 
 
 def expanded_contender(prepare: Callable[[Any], tuple[Any, ...]]) -> Contender | str:

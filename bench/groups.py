@@ -14,8 +14,9 @@ from bench.kda import KdaDecode
 from bench.layer import Append, AttentionLayer
 from bench.masks import MaskedDecode, MaskedPrefill
 from bench.prefill import Prefill
+from bench.selecting import Selecting
 from bench.sharing import Planning, SharedDecode
-from bench.sparse import Sparse
+from bench.sparse import Sparse, SparseLatent
 from bench.tunix import RaggedStep
 
 _SMALL_HEADS: dict[str, Any] = {"heads": (32, 4), "head_dim": 64}
@@ -373,6 +374,42 @@ _MASKS: list[Case] = [
     _ragged((2048, 2048), *[(1, 4096)] * 63),
 ]
 
+
+def _sparse_latent(heads: int, size: int, **fields: Any) -> SparseLatent:
+    fields = _MLA | {"ds_mla": True} | fields
+    return SparseLatent(size=size, heads=(heads, 1), selected=2048, keys=32768, **fields)
+
+
+def _selecting(size: int, **fields: Any) -> Selecting:
+    index: dict[str, Any] = {"heads": (64, 1), "head_dim": 128, "keys": 32768, "top_k": 2048}
+    return Selecting(size=size, page_size=64, **index | _FP8 | fields)
+
+
+# The two halves of DeepSeek's sparse attention, and then other shapes of each.
+_SPARSE: list[Case] = [
+    _sparse_latent(8, 1, target=8),
+    _sparse_latent(8, 16, target=17),
+    _sparse_latent(64, 16, target=26),
+    _sparse_latent(128, 1, target=13),
+    _sparse_latent(128, 16, target=34),
+    _sparse_latent(128, 128, target=170),
+    _sparse_latent(128, 4096, is_chunk=True, ds_mla=False, target=3700),
+    _selecting(1, target=14),
+    _selecting(16, target=38),
+    _selecting(128, target=210),
+    _sparse_latent(8, 48),
+    _sparse_latent(20, 48, ds_mla=False),
+    _sparse_latent(96, 48, ds_mla=False, **_FP8),
+    _sparse_latent(128, 4096, is_chunk=True),
+    _selecting(16, capacity=2**20),
+    _selecting(1, keys=131072),
+    _selecting(1, keys=2**20),
+    _selecting(48, heads=(4, 1), head_dim=256, keys=8192, top_k=512, scales=None),
+    _selecting(2048, is_chunk=True),
+    _latent(16, *[4096] * 128, ds_mla=True),
+    _latent(128, *[4096] * 16, ds_mla=True),
+]
+
 GROUPS = {
     "headline": _HEADLINE,
     "shapes": _SHAPES,
@@ -381,6 +418,7 @@ GROUPS = {
     "layer": _LAYER,
     "sharing": _SHARING,
     "masks": _MASKS,
+    "sparse": _SPARSE,
     "backends": _BACKENDS,
 }
 
@@ -396,6 +434,8 @@ SMALL: list[Case] = [
         _drafts(2003, *[57] * 7),
         replace(_sparse(2), selected=67, keys=1000),
     ),
+    replace(_sparse_latent(8, 2), selected=67, keys=1000),
+    _selecting(3, keys=1000, top_k=67, is_chunk=True),
     KdaDecode(size=2, heads=(8, 16), head_dim=128),
     KdaPrefill(size=2, tokens=100, heads=(2, 2), head_dim=128),
     PackedConv(size=2, tokens=10, heads=(1, 1), head_dim=64),
