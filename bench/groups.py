@@ -409,6 +409,12 @@ _SPARSE: list[Case] = [
     _latent(16, *[4096] * 128, ds_mla=True),
     _latent(128, *[4096] * 16, ds_mla=True),
 ]
+# Sparse decode of ordinary caches, as the groups above have it, and beside Triton.
+_SPARSE += [
+    replace(case, columns=("ours", "backend=triton", "FlashInfer", "read"))
+    for case in {x.label: x for x in (*_BACKENDS, *_SHAPES, *_HEADLINE)}.values()
+    if isinstance(case, Sparse)
+]
 
 GROUPS = {
     "headline": _HEADLINE,

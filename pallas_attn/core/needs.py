@@ -69,8 +69,8 @@ NAMES: dict[Part, dict[str, str]] = {
             PropagateNan.ALL broadcast_to pointer_type
             abs arange bfloat16 cast cdiv constexpr cumsum debug_barrier dot:input_precision dtype
             exp2 expand_dims float16 float32 float8e4nv fma full int32 int64 load log max
-            max_contiguous maximum:propagate_nan min minimum multiple_of num_programs permute program_id
-            range:num_stages reshape rsqrt split static_range store sum tensor
+            max_contiguous maximum:propagate_nan min minimum multiple_of num_programs permute
+            program_id range:num_stages reshape rsqrt split static_range store sum tensor
             trans tuple uint16 uint8 where zeros
         """,
     },

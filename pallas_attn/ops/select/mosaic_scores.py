@@ -107,9 +107,8 @@ class _Worker:
     def score(self, piece: Piece) -> None:
         """Ranks a piece's tokens for each of its rows."""
         size = self.config.block_kv
-        lookup = self.source.lookup(
-            piece.request, self._layout.reduce(1), interpret=self._interpret
-        )
+        per_key = self._layout.reduce(1)
+        lookup = self.source.lookup(piece.request, per_key, interpret=self._interpret)
 
         def tile(i: Any) -> Tile:
             return Tile(i, piece.start + i * size, size, piece.start, piece.stop)
@@ -120,7 +119,7 @@ class _Worker:
             keys = self._gather(pool_gmem, rows, self._layout)
             scales = None
             if self.options.spec.per_token(self.refs.indexer.cache.k_scale):
-                scales = self._gather(*self.source.token_scales(places, "k"), lookup.layout)
+                scales = self._gather(*self.source.token_scales(places, "k"), per_key)
             if self.config.prefetch:
                 _, rows = self.source.rows(lookup.place(tile, ahead.found[-1]), "k")
                 prefetch_by_lanes(pool_gmem, rows, self._layout, interpret=self._interpret)
@@ -213,7 +212,7 @@ class _Worker:
                 scores *= loaded.scales
             ranks = call.ranks(jnp.where(loaded.lost == 0, scores, -jnp.inf))
             ranks_gmem = self.ranks_gmem.at[first_row + slot]
-            if self._interpret:
+            if self._interpret:  # `scatter_rows` would take a token at a time.
                 ranks_gmem[pl.ds(tile.origin, tile.size)] = ranks
             else:
                 scatter_rows(ranks_gmem, positions, ranks, PER_ROW, interpret=False)

@@ -104,9 +104,8 @@ def keep_best(
         def keep(flags: jax.Array, places: jax.Array, _: jax.Array, positions: jax.Array) -> None:
             counter.store_where(flags, selected_gmem.at[row], places, positions)
 
-        _Span(counter, config.held_steps, ranks_gmem.at[row], positions_gmem, 0, count).keep_best(
-            top_k, keep
-        )
+        span = _Span(counter, config.held_steps, ranks_gmem.at[row], positions_gmem, 0, count)
+        span.keep_best(top_k, keep)
 
     lines = ranks.reshape(size, -1, _LINE), None
     if num_parts > 1:
@@ -165,9 +164,8 @@ class _Span:
 
             self._fold(tally, held, None)
             digit, before, size = self.counter.find(number, bracket.wanted)
-            return number + 1, _Bracket(
-                bracket.low + (digit << bits), bits, size, bracket.wanted - before
-            )
+            low = bracket.low + (digit << bits)
+            return number + 1, _Bracket(low, bits, size, bracket.wanted - before)
 
         self.counter.clear()
         everything = _Bracket(*map(jnp.int32, (-INT32_MAX - 1, 32, self.stop - self.start, top_k)))
@@ -175,6 +173,7 @@ class _Span:
 
     def _keep_up_to(self, bracket: _Bracket, held: list[jax.Array], keep: _Keep) -> None:
         high = bracket.low + ((1 << bracket.bits) - 1)
+        has_ties = bracket.size > bracket.wanted
 
         def visit(step: jax.Array, ranks: jax.Array, totals: Any) -> tuple[jax.Array, jax.Array]:
             num_tied, num_kept = totals
@@ -185,9 +184,7 @@ class _Span:
                 before, total = self.counter.number(tied, turn=jnp.int32(2 * step))
                 return jnp.where(before < bracket.wanted - num_tied, kept, kept - tied), total
 
-            kept, tied = lax.cond(
-                bracket.size > bracket.wanted, break_ties, lambda: (kept, jnp.int32(0))
-            )
+            kept, tied = lax.cond(has_ties, break_ties, lambda: (kept, jnp.int32(0)))
             before, total = self.counter.number(kept, turn=jnp.int32(2 * step + 1))
             keep(kept > 0, before + num_kept, ranks, self._positions(step))
             return num_tied + tied, num_kept + total
@@ -200,13 +197,12 @@ class _Span:
         """Calls `visit` with each step and its ranks, of which the first few are `held`."""
         steps = cdiv(self.stop - self.start, self._stride)
         for step, ranks in enumerate(held):
-            carry = lax.cond(
-                step < steps, functools.partial(visit, step, ranks), lambda x: x, carry
-            )
+            take = functools.partial(visit, step, ranks)
+            carry = lax.cond(step < steps, take, lambda carry: carry, carry)
         return lax.fori_loop(len(held), steps, lambda i, x: visit(i, self._ranks(i), x), carry)
 
     def _ranks(self, step: Any) -> jax.Array:
-        """Returns a step's ranks, with the last of all for entries past the span."""
+        """Returns a step's ranks, with `NO_RANK` for entries past the span."""
         last = lax.div(self.stop - self.start - 1, self._stride)
         ranks = self._load(self.ranks_gmem, jnp.minimum(step, last))
         return jnp.where(self._index(step) < self.stop, ranks, NO_RANK)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from pallas_attn.core.integers import ceil_div
 from pallas_attn.core.rounds import Take, in_rounds
@@ -41,12 +42,14 @@ def select(
 ) -> jax.Array:
     """Runs a kernel's `select` on each round."""
     kernel, options, config = static
+    size = len(operands.counts)
+    step = rows_per_round(options, size)
+    if step < size and operands.request_ids is None:  # A round's part of the table would be a copy.
+        operands = operands._replace(request_ids=jnp.arange(size))
     indexer, *by_row = operands
 
     def run(take: Take) -> jax.Array:
-        table = take(indexer.page_table) if operands.request_ids is None else indexer.page_table
-        some = SelectOperands(indexer._replace(q=take(indexer.q), page_table=table), *take(by_row))
+        some = SelectOperands(indexer._replace(q=take(indexer.q)), *take(by_row))
         return kernel((options, config), some)
 
-    size = len(indexer.q)
-    return in_rounds(run, size, rows_per_round(options, size))
+    return in_rounds(run, size, step)

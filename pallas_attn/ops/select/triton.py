@@ -58,7 +58,7 @@ class _SelectKernel:
         return min(scores.ctas_per_sm * self.options.target.num_sms, most_tiles)
 
 
-class _Work(NamedTuple):
+class _RunPiece(NamedTuple):
     """Some tokens of a request, for some rows."""
 
     request: Any
@@ -75,9 +75,8 @@ def select(static: tuple[SelectOptions, TritonSelectConfig], operands: SelectOpe
     plain = Options(options.spec, options.target, None, 1.0, soft_cap=None, return_lse=False)
     kernel = _SelectKernel(options, config, describe(plain, indexer, config.scores), len(q))
 
-    score = Launch(
-        score_tokens, kernel, kernel.num_workers, options.target, config.scores.num_warps
-    )
+    num_warps = config.scores.num_warps
+    score = Launch(score_tokens, kernel, kernel.num_workers, options.target, num_warps)
     ranks = score(operands, jax.ShapeDtypeStruct((len(q), kernel.padded_capacity), jnp.int32))
     keep = Launch(top_k_of_rows, kernel, len(q), options.target, config.num_warps)
     return keep((operands, ranks), jax.ShapeDtypeStruct((len(q), options.top_k), jnp.int32))
@@ -94,9 +93,8 @@ def _read_rows(
         requests = tl.load(operands.request_ids + rows, exists, -1)
     _, sound = find_layer(operands.indexer.layer, static.options.spec.num_layers)
     counts = clip(tl.load(operands.counts + rows, exists, 0), 0, static.options.capacity)
-    return requests, tl.where(
-        within(requests, 0, static.attention.table_shape[0]) & sound, counts, 0
-    )
+    is_known = sound & within(requests, 0, static.attention.table_shape[0])
+    return requests, tl.where(is_known, counts, 0)
 
 
 @triton.jit
@@ -126,13 +124,15 @@ def score_tokens(operands: SelectOperands, ranks: tl.tensor, static: tl.constexp
         start = (place - run_start) // (stop_row - first_row) * block_kv
         stop = (end - run_start) // (stop_row - first_row) * block_kv
         tokens = Range(start, tl.where(end < run_stop, stop, count))
-        _score_piece(operands, ranks, _Work(request, Range(first_row, stop_row), tokens), static)
+        _score_piece(
+            operands, ranks, _RunPiece(request, Range(first_row, stop_row), tokens), static
+        )
         place = run_stop
 
 
 @triton.jit
 def _score_piece(
-    operands: SelectOperands, ranks: tl.tensor, piece: _Work, static: tl.constexpr
+    operands: SelectOperands, ranks: tl.tensor, piece: _RunPiece, static: tl.constexpr
 ) -> None:
     attention: tl.constexpr = static.attention
     block_kv: tl.constexpr = attention.config.block_kv
@@ -153,9 +153,8 @@ def _score_piece(
     rows = piece.rows.start + tl.arange(0, block_rows)
     table = indexer.page_table + source.request * attention.table_shape[1]
     first = piece.tokens.start // block_kv
-    for step in tl.range(
-        first, tl.cdiv(piece.tokens.stop, block_kv), num_stages=attention.num_stages
-    ):
+    stop = tl.cdiv(piece.tokens.stop, block_kv)
+    for step in tl.range(first, stop, num_stages=attention.num_stages):
         tile = keys.find(indexer, source, step * block_kv, piece.tokens, attention)
         k = keys.load(indexer.cache.k, source, tile, piece.tokens, attention.k, attention)
         products = tl.dot(k, tl.trans(q), input_precision="ieee")
@@ -190,9 +189,8 @@ def top_k_of_rows(inputs: tl.tuple, selected: tl.tensor, static: tl.constexpr) -
     if count <= top_k:
         for first in range(0, top_k, block):
             positions = first + tl.arange(0, block)
-            tl.store(
-                selected + positions, tl.where(positions < count, positions, -1), positions < top_k
-            )
+            padded_positions = tl.where(positions < count, positions, -1)
+            tl.store(selected + positions, padded_positions, positions < top_k)
     else:
         cut, num_better = _find_cut(ranks, count, top_k, block)
         wanted = top_k - num_better
@@ -217,7 +215,7 @@ def _load_ranks(ranks: tl.tensor, positions: tl.tensor, count: tl.tensor) -> tl.
 def _find_cut(
     ranks: tl.tensor, count: tl.tensor, top_k: tl.constexpr, block: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Returns a rank that at most `top_k` lie below, and at least as many up to, and the former."""
+    """Returns the rank at which the best `top_k` end, and how many ranks lie below it."""
     cut = tl.full((), -_NO_RANK - 1, tl.int32)
     num_better = 0
     bit = 30
@@ -227,9 +225,8 @@ def _find_cut(
         for first in range(0, count, block):
             for part in tl.static_range(4):
                 positions = first + part * (block // 4) + tl.arange(0, block // 4)
-                below += (_load_ranks(ranks, positions, count)[None, :] < guesses[:, None]).to(
-                    tl.int32
-                )
+                some = _load_ranks(ranks, positions, count)
+                below += (some[None, :] < guesses[:, None]).to(tl.int32)
         totals = tl.sum(below, axis=1)
         cut = tl.max(tl.where(totals <= top_k, guesses, cut))
         num_better = tl.max(tl.where(totals <= top_k, totals, 0))

@@ -118,9 +118,8 @@ class SelectionMask:
         if layout is not WGMMA:  # Then a thread has only a few logits.
             return hide(logits)
         live = plgpu.load(live_smem, layout=ACROSS_LANES, optimized=False)
-        return _only_if(
-            any_in_warp(live == 0, ACROSS_LANES, interpret=self.interpret), hide, logits
-        )
+        has_dead_keys = any_in_warp(live == 0, ACROSS_LANES, interpret=self.interpret)
+        return _only_if(has_dead_keys, hide, logits)
 
 
 class NoMask:
