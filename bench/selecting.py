@@ -63,8 +63,9 @@ class Selecting(attention.Attention):
 
     @property
     def live_bytes(self) -> int:
-        """The bytes of the keys and their scales."""
-        return self._num_requests * self.keys * self.token_bytes
+        """The bytes of the keys and their scales, and of a chunk's queries."""
+        queries = self.size * self.heads[0] * self.is_chunk
+        return (self._num_requests * self.keys + queries) * self.token_bytes
 
     @property
     def flops(self) -> int | None:

@@ -123,8 +123,10 @@ class SparseLatent(Sparse):
 
     @property
     def live_bytes(self) -> int:
-        """The rows of a chunk read the same keys."""
-        return self.keys * self.token_bytes if self.is_chunk else super().live_bytes
+        """The rows of a chunk read the same keys, and so their queries count most."""
+        if not self.is_chunk:
+            return super().live_bytes
+        return self.keys * self.token_bytes + self.size * self.heads[0] * self.head_dim * 2
 
     @property
     def flops(self) -> int | None:
