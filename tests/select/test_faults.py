@@ -117,7 +117,7 @@ def test_new_counts_replay_with_no_compile_and_no_transfer(backend):
 
     @jax.jit
     @chex.assert_max_traces(n=1)
-    def select(counts):
+    def select(q, cache, table, counts, weights):
         def one(_, counts):
             return None, problem.function(backend)(q, cache, table, counts, None, weights)
 
@@ -127,7 +127,7 @@ def test_new_counts_replay_with_no_compile_and_no_transfer(backend):
         counts = np.random.default_rng(seed).integers(-100, 700, (16, 2), np.int32)
         on_device = jax.device_put(counts)
         with jax.transfer_guard_device_to_host("disallow"):
-            selected = jax.block_until_ready(select(on_device))
+            selected = jax.block_until_ready(select(q, cache, table, on_device, weights))
         for i in (0, 7, 15):
             problem.replace(counts=counts[i]).assert_solved(np.asarray(selected[i]))
 
