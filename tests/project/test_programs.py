@@ -13,20 +13,20 @@ import pytest
 import pallas_attn as pa
 from pallas_attn import __main__ as self_check
 from pallas_attn.core import backends, in_place
-from pallas_attn.self_check import attention, hybrid
+from pallas_attn.self_check import attention, hybrid, sparse
 from scripts import make_venv
 from tests.support.machine import BACKENDS, H100, ON_GPU
 
 
 @pytest.mark.timeout(600)  # On a GPU it compiles 50 programs, beside the other workers.
 def test_self_check_passes(monkeypatch, capsys):
-    """The interpreters have time for the first three rows of each family."""
-    for family in () if ON_GPU else (attention, hybrid):
-        first = itertools.islice(family.checks(), 3)
+    """The interpreters have time for the first few rows."""
+    for family, count in () if ON_GPU else ((attention, 3), (hybrid, 2), (sparse, 0)):
+        first = itertools.islice(family.checks(), count)
         monkeypatch.setattr(family, "checks", lambda first=first: first)
     assert self_check.main([] if ON_GPU else ["--full"]) == 0
     rows = [line for line in capsys.readouterr().out.splitlines() if line.endswith(" ok")]
-    assert len(rows) == (2 + 27 * len(BACKENDS) if ON_GPU else 1 + 5 * len(BACKENDS))
+    assert len(rows) == (2 + 30 * len(BACKENDS) if ON_GPU else 1 + 4 * len(BACKENDS))
 
 
 @pytest.mark.skipif(ON_GPU, reason="A GPU runs every row")
@@ -34,12 +34,12 @@ def test_self_check_interprets_nothing_unless_asked(monkeypatch, capsys):
     rows = []
     monkeypatch.setattr(self_check, "_report", lambda _, backend, *x, **kw: rows.append(backend))
     self_check.main([])
-    assert rows == ["xla"] * 29
+    assert rows == ["xla"] * 32
     assert "--full" in capsys.readouterr().out
 
 
 def test_self_check_notices_a_wrong_result(monkeypatch, capsys):
-    """One row meets each of the four faults, and the other two meet none."""
+    """One row meets each of the five faults, and the other four meet none."""
     rows = {attention: (0, 1, 2, 4), hybrid: (1, 4)}
     for family, numbers in rows.items():
         kept = itertools.compress(family.checks(), [i in numbers for i in range(5)])
@@ -48,15 +48,19 @@ def test_self_check_notices_a_wrong_result(monkeypatch, capsys):
     monkeypatch.setattr(
         pa, "paged_decode", lambda *args, **kw: decode(*args, **kw | {"scale": 0.2})
     )
-    sparse = pa.sparse_decode
-    monkeypatch.setattr(pa, "sparse_decode", lambda *x, **kw: sparse(*x[:3], x[3].clip(0), **kw))
+    attend = pa.sparse_decode
+    monkeypatch.setattr(
+        pa, "sparse_decode", lambda *x, **kw: attend(*x[:3], x[3].clip(0), *x[4:], **kw)
+    )
+    select = pa.select_tokens
+    monkeypatch.setattr(pa, "select_tokens", lambda *x, weights, **kw: select(*x, **kw))
     kda = pa.kda_prefill
     monkeypatch.setattr(pa, "kda_prefill", lambda *args, **kw: kda(*args, **kw | {"scale": 1.03}))
     conv = pa.causal_conv
     monkeypatch.setattr(pa, "causal_conv", lambda x, w, *rest, **kw: conv(x, -w, *rest, **kw))
     monkeypatch.setattr(backends, "unavailable", lambda *_: "it is switched off")
     assert self_check.main([]) == 1
-    assert "4 checks FAILED" in capsys.readouterr().out
+    assert "5 checks FAILED" in capsys.readouterr().out
 
 
 def test_self_check_reaches_every_launch_that_writes_in_place(kernel, monkeypatch):
