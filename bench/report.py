@@ -99,8 +99,13 @@ def summaries(rows: Sequence[Row]) -> str:
 
 
 def bars() -> list[Race]:
-    """Returns what the chart shows."""
-    return _races(recorded("headline")["rows"], "chain")
+    """Returns what the chart shows: each headline case, from its latest run."""
+    latest = {tables.label(row): row for row in _raced_rows()}
+    return _races([latest[tables.label(row)] for row in recorded("headline")["rows"]], "chain")
+
+
+def _raced_rows() -> list[Row]:
+    return newest_rows([recorded(name) for name in _RACED_GROUPS if path(name).exists()])
 
 
 def newest_rows(runs: Sequence[dict[str, Any]]) -> list[Row]:
@@ -122,7 +127,7 @@ def current_pages() -> dict[pathlib.Path, str]:
         for name, card in itertools.product(groups.GROUPS, _CARDS)
         if path(name, card).exists()
     }
-    rows = newest_rows([recorded(name) for name in _RACED_GROUPS if path(name).exists()])
+    rows = _raced_rows()
     parts = [
         ("README.md", "results", scoreboard(rows)),
         ("docs/performance.md", "results", summaries(rows)),

@@ -167,12 +167,13 @@ def temporary_bytes(name, times, backend):
     if name in WITH_KERNELS:
         function = functools.partial(function, backend=backend)
     if backend != "xla":  # The kernels take keys in the dtype of q.
-        args = [jax.tree.map(narrow, x) for x in args]
+        args = map(narrow, args)
     return jax.jit(function).lower(*args).compile().memory_analysis().temp_size_in_bytes
 
 
-def narrow(array):
-    return spec(array.shape, BF16) if array.ndim >= 4 else array
+def narrow(argument):
+    pool_rank = 3 if isinstance(argument, pa.LatentCache) else 4
+    return jax.tree.map(lambda x: floats(*x.shape) if x.ndim >= pool_rank else x, argument)
 
 
 def test_every_public_function_is_here():
