@@ -65,8 +65,10 @@ def _judge(
     np.testing.assert_array_equal(got[~finite], want[~finite], err_msg=name)
     if not finite.any():
         return
-    error, plain_error = (np.abs(x[finite] - want[finite]) for x in (got, plain))
-    size = np.maximum(np.abs(want[finite]), unit)
+    got, want, plain = got[finite], want[finite], plain[finite]
+    error = abs(got - want)  # With np.abs, mypy takes half a minute for each line.
+    plain_error = abs(plain - want)
+    size = abs(want).clip(min=unit)
     limits = {
         "max": 2 * plain_error.max() + (eps / 2 + 8 * _FLOAT32_EPS) * size.max(),
         "mean": 1.5 * plain_error.mean() + 8 * _FLOAT32_EPS * size.mean(),

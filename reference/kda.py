@@ -97,7 +97,8 @@ def _by_chunk(
         q, k, v, g, beta = (x[first : first + _CHUNK].swapaxes(0, 1) for x in tokens)
         q, k = rounded(q), rounded(k)
         sums = np.maximum(g, -1e3).cumsum(axis=1, dtype=np.float64)
-        between = np.exp(np.minimum(sums[:, :, None] - sums[:, None], 0), dtype=state.dtype)
+        gaps = (sums[:, :, None] - sums[:, None]).clip(max=0)
+        between = np.exp(gaps, dtype=state.dtype)
         scores, overlaps = (np.einsum("hic,hijc->hij", x, k[:, None] * between) for x in (q, k))
         inverse = np.linalg.inv(np.eye(q.shape[1]) + beta * np.tril(overlaps, -1)) * beta.mT
 

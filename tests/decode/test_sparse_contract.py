@@ -5,10 +5,10 @@ import pytest
 
 from tests.decode.sparse_cases import BEYOND_MOSAIC, CASES, GPU_CASES
 from tests.decode.sparse_problems import make_sparse
-from tests.support.machine import beyond_mosaic
+from tests.support.machine import beyond_mosaic, leaving_mosaic_to_gpu
 
 
-@pytest.mark.parametrize("name", CASES)
+@leaving_mosaic_to_gpu(CASES, "fp8_per_head")
 def test_matches_oracle(backend, name):
     problem, call = CASES[name]
     make_sparse(**problem).check(backend, variant=jax.jit, **call)

@@ -7,7 +7,7 @@ from tests.masks.cases import CASES, GPU_CASES
 from tests.support.machine import leaving_mosaic_to_gpu
 
 _SLOW = "prefill_dense_wild", "prefill_packed_chunks", "prefill_both_sides", "decode_chunks"
-_SLOW += ("tree_planned",)
+_SLOW += "tree_planned", "prefill_one_head"
 
 
 @leaving_mosaic_to_gpu(CASES, *_SLOW)
