@@ -201,3 +201,29 @@ def test_triton_widens_every_fp8_number_exactly(triton, converts, monkeypatch):
     out, _ = problem.decode(triton)
     jax.clear_caches()
     np.testing.assert_array_equal(np.float32(out[0, 0, 0]), values)
+
+
+_NUMBERING_ROWS = {
+    "append": call_shapes.append(8, 576, call_shapes.DS_MLA, "latent"),
+    "select": call_shapes.select(2, 4, 64, BF16, BF16),
+    "sparse": call_shapes.sparse(2, (8, 1), (576, 512), 16, BF16, BF16, layout="latent"),
+}
+
+
+@needs_mosaic
+@pytest.mark.parametrize("name", _NUMBERING_ROWS)
+def test_mosaic_declines_a_pool_whose_rows_it_cannot_number(name):
+    function, args = _NUMBERING_ROWS[name]
+
+    def config_for(num_pages):
+        def resized(cache):
+            rows = call_shapes.spec((num_pages, 2**16, cache.rows.shape[-1]), cache.rows.dtype)
+            return dataclasses.replace(cache, rows=rows)
+
+        with backends.tracing_for(H100):
+            large = [resized(x) if isinstance(x, pa.LatentCache) else x for x in args]
+            return call_shapes.config_of("mosaic", function, large)
+
+    assert config_for(2**15 - 1)
+    with pytest.raises(NotImplementedError, match=f"under 2.31 rows, not {2**31}"):
+        config_for(2**15)

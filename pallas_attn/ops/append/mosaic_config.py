@@ -5,6 +5,7 @@ import math
 
 from pallas_attn.core.integers import ceil_div, padded
 from pallas_attn.ops.append.call import AppendOperands, AppendOptions, too_many_rows
+from pallas_attn.parts.mosaic.config import pool_too_large
 
 VECTOR = 8  # The neighbouring channels that a thread takes.
 _THREADS = 128
@@ -34,12 +35,8 @@ def unsupported(options: AppendOptions, operands: AppendOperands) -> str | None:
         )
     if max(sizes) > (most := _most_lanes(options) * VECTOR * _MOST_VECTORS):
         return f"it takes such a head size only up to {most}, not {max(sizes)}"
-    spec = options.spec
-    if (
-        spec.is_ds_mla
-        and (rows := (spec.num_layers or 1) * spec.num_pages * spec.page_size) >= 2**31
-    ):
-        return f"it needs a pool of under 2^31 rows, not {rows}"
+    if options.spec.is_ds_mla and (reason := pool_too_large(options.spec)):
+        return reason
     return too_many_rows(options, operands)
 
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from pallas_attn.core.integers import ceil_div
 from pallas_attn.ops.select import rounds
 from pallas_attn.ops.select.call import SelectOperands, SelectOptions, operand_dtype
-from pallas_attn.parts.mosaic.config import HEAD_DIMS
+from pallas_attn.parts.mosaic.config import HEAD_DIMS, pool_too_large
 
 PANEL = 64  # The (row, head) pairs of one WGMMA.
 
@@ -64,9 +64,7 @@ def unsupported(options: SelectOptions, operands: SelectOperands) -> str | None:
         return f"it needs a head size of 64, 128 or 256, not {spec.head_dim}"
     if q.shape[1] > PANEL:
         return f"it takes at most {PANEL} heads, not {q.shape[1]}"
-    if (num_rows := operands.indexer.cache.k.size // spec.head_dim) >= 2**31:
-        return f"it needs a pool of under 2^31 rows, not {num_rows}"
-    return rounds.unsupported(options)
+    return pool_too_large(spec) or rounds.unsupported(options)
 
 
 def choose(options: SelectOptions, operands: SelectOperands) -> MosaicSelectConfig:

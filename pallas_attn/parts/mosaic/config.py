@@ -1,6 +1,7 @@
 """The limits and sizes that Mosaic's configs share. Nothing here needs Mosaic to load."""
 
 import dataclasses
+import math
 
 import jax.numpy as jnp
 
@@ -65,6 +66,12 @@ def is_gathered(spec: CacheSpec, operands: Operands) -> bool:
     return operands.selection is not None or spec.is_ds_mla
 
 
+def pool_too_large(spec: CacheSpec) -> str | None:
+    """Says why a kernel cannot find a pool's rows by their numbers, or returns None."""
+    rows = math.prod(spec.pool_shape("k")[:-1])
+    return f"it needs a pool of under 2^31 rows, not {rows}" if rows >= 2**31 else None
+
+
 def merge_rows(total_rows: int, multiple_of: int, target: Target) -> int:
     """Returns the fewest rows for each CTA of a merge that give an SM only a few CTAs."""
     sizes = [n for n in MERGE_ROWS if multiple_of % n == 0]
@@ -92,8 +99,7 @@ def unsupported_attention(options: Options, operands: Operands) -> str | None:
         known = ", ".join(f"{keys}/{values}" for keys, values in sizes)
         return f"it needs {names} among {known}, not {spec.head_dim}/{spec.value_dim}"
     if is_gathered(spec, operands):
-        if (rows := operands.cache.k.size // spec.stored_channels("k")) >= 2**31:
-            return f"it needs a pool of under 2^31 rows, not {rows}"
-    elif paged and spec.page_size % 16:
+        return pool_too_large(spec) or scale_overflows(options)
+    if paged and spec.page_size % 16:
         return f"it needs a page_size that is a multiple of 16, not {spec.page_size}"
     return scale_overflows(options)
