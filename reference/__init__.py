@@ -11,6 +11,7 @@ from reference.attention import (
 )
 from reference.cache import Pool, from_layout, latent_values, to_latent, to_layout
 from reference.conv import causal_conv
+from reference.gradients import attention_gradients, merge_gradients
 from reference.kda import Gate, kda
 from reference.select import index_scores, top_k
 from reference.states import Requests
@@ -22,11 +23,13 @@ __all__ = [
     "append",
     "attend_request",
     "attention",
+    "attention_gradients",
     "causal_conv",
     "from_layout",
     "index_scores",
     "kda",
     "latent_values",
+    "merge_gradients",
     "merge_states",
     "paged_decode",
     "sparse_decode",

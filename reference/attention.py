@@ -27,7 +27,7 @@ def attention(
 
     Returns the output `[T, Hq, D]` and the natural log-sum-exp `[T, Hq]`.
     """
-    real = _arithmetic(rounding)
+    real = arithmetic(rounding)
     q, k, v = (np.asarray(x).astype(real) for x in (q, k, v))
     q_len, num_q_heads, head_dim = q.shape
     out, lse = np.zeros((q_len, num_q_heads, v.shape[-1])), np.zeros((q_len, num_q_heads))
@@ -37,17 +37,18 @@ def attention(
         if soft_cap is not None:
             logits = soft_cap * np.tanh(logits / soft_cap)
         sink = np.full((q_len, 1), -np.inf if sinks is None else sinks[head], real)
-        weights, lse[:, head] = _softmax(np.hstack([np.where(visible, logits, -np.inf), sink]))
+        weights, lse[:, head] = weigh(np.hstack([np.where(visible, logits, -np.inf), sink]))
         rounded: np.ndarray = weights[:, :-1].astype(rounding).astype(real)
         out[:, head] = (rounded @ v[:, kv_head]).astype(rounding)
     return out, lse
 
 
-def _arithmetic(rounding: DTypeLike) -> Any:
+def arithmetic(rounding: DTypeLike) -> Any:
+    """Returns the dtype in which an oracle computes."""
     return np.float64 if np.dtype(rounding) == np.float64 else np.float32
 
 
-def _softmax(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def weigh(logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Returns weights and log-sum-exp over the last axis: zeros and -inf for an empty row."""
     top = logits.max(axis=-1, keepdims=True)
     empty = top == -np.inf
@@ -167,8 +168,8 @@ def merge_states(
     outs: np.ndarray, lses: np.ndarray, *, rounding: DTypeLike = np.float64
 ) -> tuple[np.ndarray, np.ndarray]:
     """Merges `outs [S, ..., D]` by their natural log-sum-exps `lses [S, ...]`."""
-    real = _arithmetic(rounding)
-    weights, lse = _softmax(np.moveaxis(lses.astype(real), 0, -1))
+    real = arithmetic(rounding)
+    weights, lse = weigh(np.moveaxis(lses.astype(real), 0, -1))
     outs = np.where(lses[..., None] == -np.inf, 0, outs.astype(real))
     out = (np.moveaxis(weights, -1, 0)[..., None] * outs).sum(axis=0)
     return out.astype(rounding).astype(np.float64), lse.astype(np.float64)

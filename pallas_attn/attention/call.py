@@ -20,6 +20,8 @@ from pallas_attn.core.backends import Backend, Target
 # The kernels hold whole logits in float32. Past this scale, a score of 256 would overflow.
 _LARGEST_SCALE = 2.0**120
 
+_TRAIN_WITH = "pallas_attn.prefill, which takes the keys and values as plain arrays"
+
 KeyRanges = tuple[ArrayLike, ArrayLike]
 
 
@@ -43,6 +45,7 @@ class Options:
     scale: float
     soft_cap: float | None
     return_lse: bool
+    invariant: bool = False
 
 
 class Selection(NamedTuple):
@@ -101,6 +104,7 @@ def check_call(
     sinks: ArrayLike | None,
     return_lse: bool,
     layer: ArrayLike | None,
+    invariant: bool = False,
 ) -> tuple[Options, Operands]:
     """Checks the shared keywords, and sorts a call into its static part and its arrays."""
     if spec.is_latent and scale is None:
@@ -118,6 +122,7 @@ def check_call(
         scale=static_scale,
         soft_cap=_check_cap(soft_cap),
         return_lse=checks.switch("return_lse", return_lse),
+        invariant=checks.switch("invariant", invariant),
     )
     layers = check_layer(spec, layer)
     return options, Operands(q, pools_of(cache), page_table, layers, traced_scale, sinks)
@@ -136,7 +141,7 @@ def run(
     Reshaping behind the boundary keeps an eager call to one program.
     """
     program = function, static, operands.q.shape
-    return boundary.call(_reshaping, program, operands._replace(q=q), *others)
+    return boundary.call(_reshaping, program, operands._replace(q=q), *others, train_with=_TRAIN_WITH)
 
 
 def _reshaping(program: Any, operands: Operands, *others: Any) -> tuple[jax.Array, Any]:

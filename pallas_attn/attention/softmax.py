@@ -103,6 +103,22 @@ def combine(
     )
 
 
+def fold(before: State, state: State, spread: PerRow = per_row) -> State:
+    """`combine` of two states, with the same bits in any kernel. An empty one changes nothing.
+
+    Each sum has one product. Of two, a compiler could fuse either into the addition.
+    """
+    row_max = jnp.maximum(before.row_max, state.row_max)
+    weight = exp(jnp.minimum(before.row_max, state.row_max) - row_max)
+
+    def add(old: jax.Array, new: jax.Array, like: Callable[[jax.Array], jax.Array]) -> jax.Array:
+        rose = like(state.row_max) > like(before.row_max)
+        return jnp.where(rose, old, new) * like(weight) + jnp.where(rose, new, old)
+
+    acc = add(before.acc, state.acc, lambda x: spread(x, state.acc))
+    return State(acc, row_max, add(before.row_sum, state.row_sum, lambda x: x))
+
+
 def finish(
     state: State, sink: jax.Array | None, spread: PerRow = per_row
 ) -> tuple[jax.Array, jax.Array]:

@@ -24,6 +24,8 @@ from pallas_attn.core.partitioning import Labels
 Result = TypeVar("Result")
 Program = tuple[Callable[..., Any], Hashable]  # A function, and its first argument.
 
+_ANY_ORDER = "jax.nn.dot_product_attention"  # It has the derivatives that no function here has.
+
 _primitive = core.Primitive("pallas_attn")
 _primitive.multiple_results = True
 
@@ -39,9 +41,14 @@ def _default_numerics() -> Iterator[None]:
 
 
 # The jit traces and lowers an operation once, however many layers call it.
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3, 4))
 def _call(
-    program: Program, portable: Program | None, train_with: str, labels: Labels, *operands: Any
+    program: Program,
+    portable: Program | None,
+    train_with: str,
+    labels: Labels,
+    is_backward: bool,
+    *operands: Any,
 ) -> Any:
     leaves, tree = jax.tree.flatten(operands)
     _warn_of_gathering(leaves, labels)
@@ -63,23 +70,34 @@ def _call(
         _primitive.bind,
         jaxpr=jaxpr,
         portable=trace(*portable)[0] if portable else None,
-        sharded=(on_one_shard, labels) if labels else None,
+        sharded=(on_one_shard, labels, is_backward) if labels else None,
         train_with=train_with,
     )
-    if labels:
-        outputs = partitioning.with_explicit_axes(bind, labels, leaves[0], jaxpr.out_avals)(*leaves)
-    else:
-        outputs = bind(*leaves)
-    if varying := frozenset().union(*(jax.typeof(x).mat.varying for x in leaves)):
-        outputs = [lax.pcast(x, tuple(sorted(varying)), to="varying") for x in outputs]
-    return jax.tree.unflatten(jax.tree.structure(result), outputs)
+    shardings = []
+    if is_backward:
+        shardings = [jax.typeof(x).sharding for x in jax.tree.leaves(operands[0])]
+    elif labels:
+        shardings = partitioning.like_queries(labels, leaves[0], jaxpr.out_avals)
+    outputs = partitioning.with_explicit_axes(bind, shardings)(*leaves)
+    return jax.tree.unflatten(jax.tree.structure(result), varying_like(outputs, leaves))
+
+
+def varying_like(tree: Any, others: Any) -> Any:
+    """Under `shard_map`, types arrays as varying over every axis that any of the others does."""
+    axes = frozenset().union(*(jax.typeof(x).mat.varying for x in jax.tree.leaves(others)))
+
+    def cast(x: jax.Array) -> jax.Array:
+        missing = tuple(sorted(axes - jax.typeof(x).mat.varying))
+        return lax.pcast(x, missing, to="varying") if missing else x
+
+    return jax.tree.map(cast, tree)
 
 
 def call(
     function: Callable[..., Result],
     options: Hashable,
     *operands: Any,
-    train_with: str = "jax.nn.dot_product_attention",
+    train_with: str = _ANY_ORDER,
     portable: Program | None = None,
     labels: Labels = (),
 ) -> Result:
@@ -89,7 +107,14 @@ def call(
     program replaces a kernel if the call is for the host, for export, or for XLA to partition.
     With `labels`, as in `partitioning`, the function also takes any shard of the operands.
     """
-    return _call((function, options), portable, train_with, labels, *operands)
+    return _call((function, options), portable, train_with, labels, False, *operands)
+
+
+def call_backward(
+    function: Callable[..., Result], options: Hashable, *operands: Any, labels: Labels = ()
+) -> Result:
+    """`call` of a function that returns its first operand's gradients, sharded as that is."""
+    return _call((function, options), None, _ANY_ORDER, labels, True, *operands)
 
 
 def _warn_of_gathering(operands: Sequence[jax.Array], labels: Labels) -> None:
@@ -152,8 +177,8 @@ class NoDerivativeError(NotImplementedError, ValueError):
 
 def _refuse_derivative(*_: Any, train_with: str, **__: Any) -> NoReturn:
     raise NoDerivativeError(
-        "pallas_attn is for inference and has no derivatives. Apply jax.lax.stop_gradient to "
-        f"its inputs, or train with {train_with}."
+        "This part of pallas_attn is for inference and has no derivative. Apply "
+        f"jax.lax.stop_gradient to its inputs, or train with {train_with}."
     )
 
 

@@ -5,6 +5,7 @@ lets the call be traced again on one device's shapes. All other axes are gathere
 
 Each operand has a label, with a letter for each axis: b for the batch, h for query heads, k for KV
 heads, and a dot for any other. The first operand is q, and the results' axes are its leading ones.
+A backward pass's results have the labels of its first operands, and are summed over the shards.
 """
 
 import itertools
@@ -14,6 +15,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.interpreters import mlir
 
 from pallas_attn.core import needs
@@ -30,16 +32,20 @@ def label(*pairs: tuple[str, Any]) -> Labels:
     )
 
 
-def with_explicit_axes(
-    function: Callable[..., Any], labels: Labels, q: jax.Array, results: Sequence[Any]
-) -> Callable[..., Any]:
-    """Returns a function whose results are typed as sharded like q's batch and heads."""
+def like_queries(labels: Labels, q: jax.Array, results: Sequence[Any]) -> list[Any]:
+    """Returns the shardings of results that have q's batch and heads."""
     sharding = jax.typeof(q).sharding
     spec = [None if x == "." else axes for x, axes in zip(labels[0], sharding.spec, strict=True)]
-    if not any(spec):
+    return [sharding.update(spec=jax.P(*spec[: x.ndim])) for x in results]
+
+
+def with_explicit_axes(function: Callable[..., Any], shardings: list[Any]) -> Callable[..., Any]:
+    """Returns a function whose results are typed as having these shardings, if any is given."""
+    mesh = next((x.mesh for x in shardings if any(x.spec)), None)
+    if mesh is None:
         return function
-    typed = [sharding.update(spec=jax.P(*spec[: x.ndim])) for x in results]
-    return jax.sharding.auto_axes(function, axes=sharding.mesh.explicit_axes, out_sharding=typed)
+    typed = [jax.NamedSharding(mesh, x.spec) for x in shardings]
+    return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=typed)
 
 
 def applies(context: Any) -> bool:
@@ -59,7 +65,9 @@ def applies(context: Any) -> bool:
     return has_shardy and (is_power_of_two or bool(_mesh_sizes(context)))
 
 
-def lower(context: Any, operands: Sequence[Any], local: Callable[..., Any], labels: Labels) -> Any:
+def lower(
+    context: Any, operands: Any, local: Callable[..., Any], labels: Labels, is_backward: bool
+) -> Any:
     """Lowers a call whose every shard is `local` of that shard's operands.
 
     `custom_partitioning` enters only here. In a jaxpr, it would keep any program from being lowered
@@ -69,7 +77,7 @@ def lower(context: Any, operands: Sequence[Any], local: Callable[..., Any], labe
 
     inputs, outputs = context.avals_in, context.avals_out
     by_letter = dict(zip("".join(labels), (n for x in inputs for n in x.shape), strict=True))
-    result_labels = [labels[0][: x.ndim] for x in outputs]
+    result_labels = [labels[i if is_backward else 0][: x.ndim] for i, x in enumerate(outputs)]
 
     def partition(mesh: Any, given: Any, _: Any) -> Any:
         spec = dict(zip(labels[0], given[0].sharding.spec, strict=False))
@@ -78,7 +86,15 @@ def lower(context: Any, operands: Sequence[Any], local: Callable[..., Any], labe
         def sharding(text: str) -> jax.NamedSharding:
             return jax.NamedSharding(mesh, jax.P(*(axes.get(x) or None for x in text)))
 
-        return mesh, local, [*map(sharding, result_labels)], tuple(map(sharding, labels))
+        def summed(x: jax.Array, text: str) -> jax.Array:
+            own = {name for letter in text for name in axes.get(letter, ())}
+            others = tuple(name for name in (*axes["b"], *axes["h"]) if name not in own)
+            return lax.psum(x, others)
+
+        def on_one_shard(*operands: jax.Array) -> list[jax.Array]:
+            return [*map(summed, local(*operands), result_labels)]
+
+        return mesh, on_one_shard, [*map(sharding, result_labels)], tuple(map(sharding, labels))
 
     whole = custom_partitioning(lambda *_: [jnp.zeros(x.shape, x.dtype) for x in outputs])
     whole.def_partition(partition, **_rule(labels, result_labels, by_letter))

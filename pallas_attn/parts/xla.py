@@ -4,6 +4,7 @@ Axes: b request, t token, h KV head, g its query head, s key, d channel.
 """
 
 from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +21,14 @@ from pallas_attn.core.integers import cdiv, within
 _MAX_BLOCK = 2048
 _GROUP_ELEMENTS = 2**24  # In a group's block of keys or of scores: 64 MiB of float32.
 
+# XLA picks its matmuls by shape. Under `invariant`, every block has so many tokens and keys.
+INVARIANT_TOKENS = 16
+INVARIANT_KEYS = 256
+
 # The state so far, and the Kahan compensation of its `row_sum`.
-_Carry = tuple[softmax.State, jax.Array]
-_AddBlock = Callable[[jax.Array, _Carry], _Carry]  # It takes each request's first key of the block.
+_Sums = tuple[softmax.State, jax.Array]
+Carry = TypeVar("Carry")
+AddBlock = Callable[[jax.Array, Carry], Carry]  # It takes each request's first key of the block.
 
 
 def block_size(spec: CacheSpec, rows: int, max_elements: int) -> int:
@@ -63,7 +69,7 @@ def attend(
     q = q.reshape(*rows, -1).astype(jnp.float32)
     scale, gain = _split_scale(options, operands)
     by_key = jax.tree.map(lambda x: x[..., None], mask)
-    has_gaps = operands.mask is not None
+    has_gaps = operands.mask is not None or options.invariant
     last = mask.stop.max(axis=1, keepdims=True)
 
     def weigh(difference: jax.Array) -> jax.Array:
@@ -78,8 +84,10 @@ def attend(
         if operands.selection is not None:
             live &= found
         k, v = read_tokens(spec, operands.cache, operands.layer, slots, live)
+        if options.invariant:  # Whatever found these, XLA then compiles the same arithmetic.
+            k, v, seen, live = lax.optimization_barrier((k, v, seen, live))
         scores = jnp.einsum("bthgd,bshd->bthgs", q, k, precision=lax.Precision.HIGHEST)
-        logits = softmax.cap_logits(scores * scale, options.soft_cap, _cap)
+        logits = cap_logits(scores * scale, options.soft_cap)
         logits = jnp.where(seen[:, :, None, None] & live.mT[:, None, :, None], logits, -jnp.inf)
         row_max = logits.max(axis=-1, initial=softmax.NO_LOGIT)
         weights = weigh(logits - row_max[..., None])
@@ -90,17 +98,19 @@ def attend(
         row_sum = jnp.where(bad_page, jnp.nan, weights.sum(axis=-1))
         return softmax.State(acc, row_max, row_sum)
 
-    def add_block(origin: jax.Array, carry: _Carry) -> _Carry:
-        state, compensation = carry
+    def add_block(origin: jax.Array, sums: _Sums) -> _Sums:
+        state, compensation = sums
         part = read_block(origin)
         total = softmax.combine([state, part], weigh=weigh)
         kept, added = (weigh(x.row_max - total.row_max) for x in (state, part))
         gained = total.row_sum - state.row_sum * kept
         return total, compensation * kept + (part.row_sum * added - gained)
 
-    walk = _seen_blocks if has_gaps else _every_block
     start = softmax.empty((*rows, spec.value_dim)), jnp.zeros(rows, jnp.float32)
-    state, compensation = walk(mask, block, add_block, start)
+    if has_gaps:
+        state, compensation = seen_blocks(mask, block, add_block, start, aligned=options.invariant)
+    else:
+        state, compensation = _every_block(mask, block, add_block, start)
     sinks = None if operands.sinks is None else operands.sinks.reshape(rows[2:])
     row_max = jnp.where(state.row_max == softmax.NO_LOGIT, state.row_max, state.row_max * gain)
     out, lse = softmax.finish(
@@ -109,22 +119,26 @@ def attend(
     return out.reshape(*shape, -1).astype(operands.q.dtype), lse.reshape(shape)
 
 
-def _every_block(mask: Mask, block: int, add_block: _AddBlock, start: _Carry) -> _Carry:
+def _every_block(mask: Mask, block: int, add_block: AddBlock[Carry], start: Carry) -> Carry:
     """Walks keys with no gaps. If XLA can count the steps, a GPU need not wait for its host."""
     first = mask.start[:, :1]
     steps = cdiv(jnp.maximum(mask.stop[:, -1:] - first, 0).max(), block)
     return lax.fori_loop(0, steps, lambda i, carry: add_block(first + i * block, carry), start)
 
 
-def _seen_blocks(mask: Mask, block: int, add_block: _AddBlock, start: _Carry) -> _Carry:
-    """Jumps the gaps between ranges."""
+def seen_blocks(
+    mask: Mask, block: int, add_block: AddBlock[Carry], start: Carry, *, aligned: bool = False
+) -> Carry:
+    """Jumps the gaps between ranges. If `aligned`, blocks start at the multiples of their size."""
 
     def first_seen(key: ArrayLike) -> jax.Array:
         starts = jnp.maximum(mask.start, key)
         return jnp.where(starts < mask.stop, starts, NO_KEY).min(axis=1, keepdims=True)
 
-    def step(state: tuple[jax.Array, _Carry]) -> tuple[jax.Array, _Carry]:
+    def step(state: tuple[jax.Array, Carry]) -> tuple[jax.Array, Carry]:
         origin, carry = state
+        if aligned:
+            origin = jnp.where(origin < NO_KEY, origin - origin % block, origin)
         return first_seen(origin + block), add_block(origin, carry)
 
     return lax.while_loop(lambda x: (x[0] < NO_KEY).any(), step, (first_seen(0), start))[1]
@@ -140,6 +154,11 @@ def _split_scale(options: Options, operands: Operands) -> tuple[ArrayLike, Array
         return scale, 1.0
     # Leaving a factor of 2 with the scores keeps the gain times log2(e) finite.
     return jnp.clip(scale, -2.0, 2.0), jnp.maximum(jnp.abs(scale) / 2, 1.0)
+
+
+def cap_logits(logits: jax.Array, soft_cap: float | None) -> jax.Array:
+    """Returns the logits under any cap."""
+    return softmax.cap_logits(logits, soft_cap, _cap)
 
 
 def _cap(logits: jax.Array, cap: float) -> jax.Array:

@@ -57,16 +57,16 @@ class Prefill:
     @property
     def arguments(self):
         """The arrays of the call. Lengths that the shapes imply are left out."""
-        q = self._lay_out(np.split(self.q, self.offsets[1:-1]))
+        q = self.lay_out(np.split(self.q, self.offsets[1:-1]))
         queries = {"q": q}
         if self.key_ranges is not None:
-            ranges = self._lay_out(np.split(self.key_ranges, self.offsets[1:-1]))
+            ranges = self.lay_out(np.split(self.key_ranges, self.offsets[1:-1]))
             queries["key_ranges"] = as_pair(ranges)
         if self.form == "paged":
             cache = make_cache(self.keys, self.values, self.layout, self.transposed_v)
             found = {"cache": cache, "page_table": self.table, "kv_lens": self.kv_lens}
             return jax.device_put(found | queries | {"cu_q_lens": self.offsets})
-        k, v = (self._lay_out(list(self._tokens(pool))) for pool in (self.keys, self.values))
+        k, v = (self.lay_out(list(self.tokens(pool))) for pool in (self.keys, self.values))
         if self.form == "packed":
             own_keys = (self.q_lens == self.kv_lens).all()
             found = {
@@ -81,14 +81,16 @@ class Prefill:
             }
         return jax.device_put(found | queries | {"k": k, "v": v})
 
-    def _tokens(self, pool):
+    def tokens(self, pool):
         """Yields each request's stored tokens. Those on no page come from page 0, which is dead."""
         num_pages, page_size = pool.stored.shape[:2]
         for pages, kv_len in zip(self.table, self.kv_lens, strict=True):
             pages, positions = np.where(pages < num_pages, pages.clip(0), 0), np.arange(kv_len)
             yield pool.stored[pages[positions // page_size], positions % page_size]
 
-    def _lay_out(self, parts):
+    def lay_out(self, parts):
+        """Joins each request's tokens into a dense or packed array, with poison for padding."""
+
         def padded(x, length):
             fill = (0, 99) if x.ndim == 2 else self.poison  # Padding has a range too.
             poison = np.full((length - len(x), *x.shape[1:]), fill, np.float32)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from pallas_attn.attention import call
+from pallas_attn.attention import call, invariance
 from pallas_attn.attention.masks import Mask
 from pallas_attn.cache.layouts import CacheSpec
 from pallas_attn.cache.pools import Cache, describe
@@ -26,6 +26,7 @@ class _DecodeKeywords(call.Keywords, total=False):
     split_size: int | None
     max_kv_len: int | None
     layer: ArrayLike | None
+    invariant: bool
 
 
 @overload
@@ -67,6 +68,7 @@ def paged_decode(
     scale: ArrayLike | None = None,
     soft_cap: float | None = None,
     sinks: ArrayLike | None = None,
+    invariant: bool = False,
     return_lse: bool = False,
     backend: Backend | None = None,
     layer: ArrayLike | None = None,
@@ -99,6 +101,8 @@ def paged_decode(
         `LatentCache` has no default.
       soft_cap: Replaces each logit x by `soft_cap * tanh(x / soft_cap)`.
       sinks: `[Hq]` logits that join each row's denominator once, with no value.
+      invariant: Whether each row has the bits that `prefill` gives it, as described there. It is
+        refused beside `tree_mask`, `num_splits`, `split_size` and a plan that holds the table.
       return_lse: Whether to return the log-sum-exp too.
       backend: "mosaic", "triton", "xla", or None for the fastest that can serve the call.
       layer: The layer to read, if the cache has a layer axis. It may be traced.
@@ -130,6 +134,7 @@ def paged_decode(
         sinks=sinks,
         return_lse=return_lse,
         layer=layer,
+        invariant=invariant,
     )
     num_splits = checks.optional_count("num_splits", num_splits)
     split_size = checks.optional_count("split_size", split_size)
@@ -144,7 +149,17 @@ def paged_decode(
     if len(given := [name for name, value in splitters.items() if value is not None]) > 1:
         raise ValueError(f"{' and '.join(given)} each decide how to split. Pass only one.")
     operands = operands._replace(mask=_mask(q, lens, plan, options.window, key_ranges, tree_mask))
+    if options.invariant:
+        invariance.refuse(
+            {
+                "tree_mask": tree_mask is not None,
+                "num_splits": num_splits is not None,
+                "split_size": split_size is not None,
+                "a plan that shares prefixes (plan_decode's page_table)": page_table is None,
+            }
+        )
 
+    backend = invariance.pin_backend("paged_decode", backend, RULES, options, operands)
     reasons = backends.ask(RULES, options, operands)
     chosen = backends.choose("paged_decode", backend, options.target, reasons)
     call.warn_of_float32(chosen, options, q)
@@ -170,7 +185,9 @@ def paged_decode(
         partial_bytes = splitting.partial_bytes(options, operands)
         schedule: DecodeSchedule
         tables = Tables(lens)
-        if plan is not None and RULES[chosen].READS_PLAN_TABLES:
+        if options.invariant:
+            schedule = splitting.for_invariance(*work, capacity, config.segment_keys, partial_bytes)
+        elif plan is not None and RULES[chosen].READS_PLAN_TABLES:
             schedule, tables = plans.open_plan(plan)
         elif plan is not None:
             schedule = plans.refit_plan(plan, *work)

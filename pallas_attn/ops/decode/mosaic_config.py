@@ -9,9 +9,11 @@ from pallas_attn.ops.decode import splitting
 from pallas_attn.ops.decode.masking import MAX_DRAFTS
 from pallas_attn.ops.decode.sharing import SharingConfig
 from pallas_attn.parts.mosaic.config import (
+    SEGMENT_KEYS,
     WGMMA_M,
     WIDE_VALUES,
     Registers,
+    invariant_tile,
     needs_converter,
     unsupported_attention,
 )
@@ -52,6 +54,7 @@ class MosaicDecodeConfig:
       copies_queries: Whether a wide CTA's producer gathers the queries too.
       split_cost: See `DecodeBatch`.
       ctas_per_sm: The CTAs that an SM runs at once.
+      segment_keys: Under `invariant`, requests are cut at its multiples.
     """
 
     block_q: int
@@ -65,6 +68,7 @@ class MosaicDecodeConfig:
     copies_queries: bool = False
     split_cost: int = 0
     ctas_per_sm: int = 1
+    segment_keys: int | None = None
 
     def __post_init__(self) -> None:
         if self.block_q not in (*range(8, WGMMA_M + 1, 8), 2 * WGMMA_M):
@@ -112,6 +116,10 @@ def unsupported(options: Options, operands: Operands) -> str | None:
     if reason is None and (q_len := operands.q.shape[1]) > MAX_DRAFTS:
         most = f"at most {MAX_DRAFTS} query tokens per request"
         return f"it takes {most}, not {q_len}; paged_prefill takes more"
+    if reason is None and options.invariant:
+        most_keys = splitting.most_keys_in_splits(options, operands, SEGMENT_KEYS)
+        if splitting.max_keys(options, operands) > most_keys:
+            return f"with invariant=True these queries need a page_table of up to {most_keys} tokens"
     return reason
 
 
@@ -119,6 +127,8 @@ def choose(options: Options, operands: Operands) -> MosaicDecodeConfig:
     """Returns the config of a call."""
     spec = options.spec
     rows = splitting.group_rows(options, operands)
+    if options.invariant:
+        return _like_prefill(spec, rows)
     if operands.selection is None:
         return choose_paged(spec, rows)
     config = _for_gathering(spec, rows)
@@ -148,6 +158,12 @@ def choose_sharing(options: Options, operands: Operands) -> SharingConfig:
 def choose_paged(spec: CacheSpec, rows: int) -> MosaicDecodeConfig:
     """Returns the config for so many query rows to a KV head. The planner asks for any cache."""
     return _for_gathering(spec, rows) if spec.is_ds_mla else _for_pages(spec, rows)
+
+
+def _like_prefill(spec: CacheSpec, rows: int) -> MosaicDecodeConfig:
+    """Swap-AB sums in another order, so even one row takes a consumer of 64."""
+    config = _for_pages(spec, max(rows, WGMMA_M))
+    return dataclasses.replace(config, block_kv=invariant_tile(spec), segment_keys=SEGMENT_KEYS)
 
 
 def _for_gathering(spec: CacheSpec, rows: int) -> MosaicDecodeConfig:

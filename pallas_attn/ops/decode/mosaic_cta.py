@@ -149,7 +149,7 @@ class DecodeCta:
             kind = wide.Leader
             take_tiles = wide.lead
             fields |= {"mail": self.mail, "fused": True, "is_staged": self._copies_queries}
-        elif config.num_consumers > 1:
+        elif config.num_consumers > 1 or self.options.invariant:
             fields |= {"fused": True}
         refs = self.refs._replace(q=queries.gmem)
         consumer = kind.open(self.options, refs, queries.rows, mask=mask, **fields)

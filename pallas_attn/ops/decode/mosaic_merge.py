@@ -69,10 +69,10 @@ def _narrow_patches(
     """The time is all latency, so each patch gets a CTA."""
     value_dim = options.spec.value_dim
     block_rows = config.merge_rows(schedule.num_merge_jobs * rows, heads, options.target)
-    if isinstance(schedule, SplitKV) and schedule.split_size is not None:
+    if isinstance(schedule, SplitKV) and schedule.split_size and not options.invariant:
         block_rows = 1  # The order of the sums must not depend on the batch.
     return _Patches(
-        tiers=((schedule.split_bound, RowBlock(block_rows, value_dim)),),
+        tiers=((schedule.split_bound, RowBlock(block_rows, value_dim, in_order=options.invariant)),),
         one_row=RowBlock(1, value_dim),
         least_peers=block_rows,
         ctas_per_job=rows // block_rows,
@@ -133,7 +133,7 @@ def merge_partials(
         share = job.rank * ctas_per_job + place, job.peers * ctas_per_job
 
         most_by_threads: Any = schedule.split_bound
-        if schedule.split_bound > MAX_BATCH:
+        if schedule.split_bound > MAX_BATCH and not options.invariant:
             has_ctas = job.peers >= patches.least_peers
             most_by_threads = jnp.where(has_ctas, MAX_BATCH, schedule.split_bound)
             by_warps = functools.partial(merge.by_warps, schedule.split_bound)

@@ -163,6 +163,20 @@ def with_split_size(
     return SplitKV(batch, workers, capacity, splits(split_size), split_size)
 
 
+def for_invariance(
+    batch: DecodeBatch, workers: int, capacity: int, segment_keys: int | None, partial_bytes: int
+) -> SplitKV:
+    """Returns the schedule that cuts where a kernel's prefill restarts, if it does."""
+    if segment_keys is None:
+        return SplitKV(batch, workers, capacity, split_bound=1)
+    return with_split_size(batch, workers, capacity, segment_keys, partial_bytes)
+
+
+def most_keys_in_splits(options: Options, operands: Operands, split_size: int) -> int:
+    """Returns the longest request whose splits of this size scratch memory has room for."""
+    return _MAX_SCRATCH_BYTES // max(partial_bytes(options, operands), 1) * split_size
+
+
 def most_splits(batch: DecodeBatch, partial_bytes: int) -> int:
     """Returns the partial results of each request that scratch memory has room for."""
     return max(_MAX_SCRATCH_BYTES // (batch.size * partial_bytes), 1)

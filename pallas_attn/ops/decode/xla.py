@@ -6,6 +6,8 @@ long request costs only its own group any time.
 """
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +17,7 @@ from pallas_attn.attention import masks
 from pallas_attn.attention.call import Operands, Options
 from pallas_attn.attention.masks import Mask
 from pallas_attn.cache.slots import find_slots
-from pallas_attn.core.integers import MAX_TOKENS
+from pallas_attn.core.integers import MAX_TOKENS, ceil_div
 from pallas_attn.ops.decode import masking
 from pallas_attn.parts import xla
 
@@ -33,6 +35,8 @@ def decode(
     group, block = xla.grouping(spec, size, q_len * num_q_heads, _GROUP, split_size)
     if split_size is None:
         block = min(block, masks.max_live_keys(capacity, q_len, options.window))
+    if options.invariant:
+        group, block = 1, xla.INVARIANT_KEYS
 
     lens = jnp.clip(kv_lens, 0, MAX_TOKENS)[:, None]
     implied = Mask(*masks.visible_keys(lens, q_len, jnp.arange(q_len), options.window))
@@ -47,10 +51,21 @@ def decode(
     def attend(ids: jax.Array) -> tuple[jax.Array, jax.Array]:
         own = jax.tree.map(lambda x: x[ids].reshape(group, -1), mask)
         slots_of = functools.partial(find_slots, spec.page_size, operands.page_table, ids[:, None])
-        out, lse = xla.attend(options, operands, operands.q[ids], own, slots_of, block)
+        some = functools.partial(xla.attend, options, operands, slots_of=slots_of, block=block)
+        q = operands.q[ids]
+        out, lse = _in_blocks_of_tokens(some, q, own) if options.invariant else some(q, own)
         too_long = stops[ids, None, None] > capacity
         return jnp.where(too_long[..., None], jnp.nan, out), jnp.where(too_long, jnp.nan, lse)
 
     rank = jnp.argsort(order) if size > group else order
     out, lse = (x.reshape(-1, *x.shape[2:])[padding + rank] for x in lax.map(attend, groups))
     return out, lse
+
+
+def _in_blocks_of_tokens(attend: Callable[..., Any], q: jax.Array, mask: Mask) -> Any:
+    """Attends one request's tokens in the blocks of invariant prefill, with the last repeated."""
+    q_len = q.shape[1]
+    size = ceil_div(q_len, xla.INVARIANT_TOKENS) * xla.INVARIANT_TOKENS
+    blocks = jnp.minimum(jnp.arange(size), q_len - 1).reshape(-1, xla.INVARIANT_TOKENS)
+    found = lax.map(lambda tokens: attend(*jax.tree.map(lambda x: x[:, tokens], (q, mask))), blocks)
+    return (x.reshape(1, size, *x.shape[3:])[:, :q_len] for x in found)

@@ -1,14 +1,15 @@
 """`merge_states`: checks a call and hands it to a back end."""
 
+from typing import Any
+
 import jax
 from jax.typing import ArrayLike
 
-from pallas_attn.core import backends, boundary, checks
+from pallas_attn.core import backends, boundary, checks, gradients
 from pallas_attn.core.backends import Backend
 from pallas_attn.ops.merge import mosaic_config, triton_config, xla
 
 _RULES: backends.Rules = {"mosaic": mosaic_config, "triton": triton_config}
-_TRAIN_WITH = "a sum of outs weighted by jax.nn.softmax(lses, axis=0)"
 
 
 def merge_states(
@@ -18,6 +19,7 @@ def merge_states(
 
     A part whose log-sum-exp is -inf is skipped, whatever its output holds. A row with no other
     part gives 0 and -inf. If there are sinks, give them to only one of the parts.
+    `jax.grad` reaches both arguments, and gives 0 for a part that is skipped.
 
     Args:
       outs: `[S, ..., D]` normalised outputs: bfloat16, float16 or float32.
@@ -41,7 +43,23 @@ def merge_states(
     target = backends.current_target()
     chosen = backends.choose("merge_states", backend, target, backends.ask(_RULES, outs))
     if chosen == "xla" or not outs.size:
-        return boundary.call(xla.merge, None, outs, lses, train_with=_TRAIN_WITH)
-    config = backends.configure(backend, _RULES[chosen].choose(outs, target))
-    kernel = backends.load(chosen, beside=__name__).merge
-    return boundary.call(kernel, (target, config), outs, lses, train_with=_TRAIN_WITH)
+        program: boundary.Program = xla.merge, None
+    else:
+        config = backends.configure(backend, _RULES[chosen].choose(outs, target))
+        program = backends.load(chosen, beside=__name__).merge, (target, config)
+    return gradients.call(_PASSES, program, (outs, lses))
+
+
+def _plain(program: boundary.Program, parts: Any, _: None) -> Any:
+    return boundary.call(*program, *parts)
+
+
+def _forward(program: boundary.Program, parts: Any, _: None) -> tuple[Any, None]:
+    return _plain(program, parts, None), None
+
+
+def _backward(_: boundary.Program, parts: Any, __: None, ___: None, cotangents: Any) -> Any:
+    return boundary.call_backward(xla.gradients, None, parts, cotangents)
+
+
+_PASSES = gradients.Passes(_plain, _forward, _backward)

@@ -5,13 +5,14 @@ from typing import Literal, Unpack, overload
 import jax
 from jax.typing import ArrayLike
 
-from pallas_attn.attention import call
+from pallas_attn.attention import call, invariance
 from pallas_attn.cache.pools import Cache, describe
 from pallas_attn.cache.slots import check_packed
 from pallas_attn.core import backends, checks
 from pallas_attn.core.backends import Backend
 from pallas_attn.ops.prefill import arguments, dispatch
-from pallas_attn.ops.prefill.dispatch import RULES, Choices
+from pallas_attn.ops.prefill.arguments import Choices, Fixed, Primals
+from pallas_attn.ops.prefill.dispatch import RULES
 from pallas_attn.ops.prefill.requests import Lengths
 
 
@@ -23,11 +24,13 @@ class _PrefillKeywords(call.Keywords, total=False):
     kv_starts: ArrayLike | None
     causal: bool
     key_ranges: call.KeyRanges | None
+    invariant: bool
 
 
 class _PagedKeywords(call.Keywords, total=False):
     causal: bool
     key_ranges: call.KeyRanges | None
+    invariant: bool
     layer: ArrayLike | None
 
 
@@ -69,6 +72,7 @@ def prefill(
     scale: ArrayLike | None = None,
     soft_cap: float | None = None,
     sinks: ArrayLike | None = None,
+    invariant: bool = False,
     return_lse: bool = False,
     backend: Backend | None = None,
 ) -> jax.Array | tuple[jax.Array, jax.Array]:
@@ -79,6 +83,9 @@ def prefill(
     past its array gives NaN. Offsets that do not start at 0, fall, or pass the end make the whole
     result NaN; `check_offsets` finds the cause. A dense batch, or its heads, may be sharded over
     devices, and stay so.
+
+    `jax.grad` reaches q, k, v and `sinks`, from the output and the log-sum-exp. Padding, rows that
+    see no key and keys that no row sees get gradients of 0.
 
     Args:
       q: Dense `[B, Sq, Hq, D]`, or packed `[N, Hq, D]`. Query head h reads KV head
@@ -100,6 +107,9 @@ def prefill(
       scale: Multiplies the scores; `D ** -0.5` by default. A number or a scalar array.
       soft_cap: Replaces each logit x by `soft_cap * tanh(x / soft_cap)`.
       sinks: `[Hq]` logits that join each live row's denominator once, with no value.
+      invariant: Whether each row has the same bits here, in `paged_prefill` and in `paged_decode`,
+        whatever the batch, padding, chunk or page size. That holds on one back end and model of
+        card, for equal keywords, and for keys and values of 16 or 32 bits.
       return_lse: Whether to return the log-sum-exp too.
       backend: "mosaic", "triton", "xla", or None for the fastest that can serve the call.
 
@@ -131,13 +141,17 @@ def prefill(
         sinks=sinks,
         return_lse=return_lse,
         layer=None,
+        invariant=invariant,
     )
     operands = operands._replace(mask=call.check_key_ranges(key_ranges, window, q.shape[:-2]))
-    causal = checks.switch("causal", causal)
+    causal = checks.switch("causal", causal) or key_ranges is not None
+    backend = invariance.pin_backend("prefill", backend, RULES, options, operands)
     reasons = backends.ask(RULES, options, operands)
     chosen = backends.choose("prefill", backend, options.target, reasons)
     call.warn_of_float32(chosen, options, q)
-    return dispatch.contiguous(Choices(chosen, backend, options, causal), operands, k, v, lengths)
+    primals = Primals(q, k, v, operands.sinks)
+    fixed = Fixed(lengths, operands.mask, operands.scale)
+    return dispatch.contiguous(Choices(chosen, backend, options, causal), primals, fixed)
 
 
 @overload
@@ -179,6 +193,7 @@ def paged_prefill(
     scale: ArrayLike | None = None,
     soft_cap: float | None = None,
     sinks: ArrayLike | None = None,
+    invariant: bool = False,
     return_lse: bool = False,
     backend: Backend | None = None,
     layer: ArrayLike | None = None,
@@ -198,7 +213,7 @@ def paged_prefill(
       kv_lens: `[B]` lengths that count the new tokens.
       cu_q_lens: `[B + 1]` offsets. Request b has `q[cu_q_lens[b]:cu_q_lens[b + 1]]`.
       causal: As in `prefill`, like `window`, `key_ranges`, `scale`, `soft_cap`, `sinks`,
-        `return_lse` and `backend`.
+        `invariant`, `return_lse` and `backend`.
       layer: The layer to read, if the cache has a layer axis. It may be traced.
 
     Returns:
@@ -226,9 +241,11 @@ def paged_prefill(
         sinks=sinks,
         return_lse=return_lse,
         layer=layer,
+        invariant=invariant,
     )
     operands = operands._replace(mask=call.check_key_ranges(key_ranges, window, q.shape[:-2]))
-    causal = checks.switch("causal", causal)
+    causal = checks.switch("causal", causal) or key_ranges is not None
+    backend = invariance.pin_backend("paged_prefill", backend, RULES, options, operands)
     reasons = backends.ask(RULES, options, operands)
     chosen = backends.choose("paged_prefill", backend, options.target, reasons)
     call.warn_of_float32(chosen, options, q)

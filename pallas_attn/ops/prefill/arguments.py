@@ -1,16 +1,50 @@
-"""Checks on the arguments that only prefill has."""
+"""The arguments that only prefill has: their checks, and the form in which they travel on."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from pallas_attn.attention.call import Options
 from pallas_attn.cache.paged import PagedKVCache
 from pallas_attn.core import checks
+from pallas_attn.core.backends import Backend
 from pallas_attn.core.integers import MAX_TOKENS
-from pallas_attn.ops.prefill.requests import Lengths
+from pallas_attn.ops.prefill.requests import Lengths, PrefillBatch
+
+
+class Choices(NamedTuple):
+    """What is static about a call, and the same in each of its shards."""
+
+    chosen: Backend
+    asked: Backend | None
+    options: Options
+    causal: bool  # As in `PrefillBatch`.
+
+
+class Primals(NamedTuple):
+    """The arrays of `prefill` that have gradients."""
+
+    q: Any
+    k: Any
+    v: Any
+    sinks: Any
+
+
+class Fixed(NamedTuple):
+    """Its other arrays."""
+
+    lengths: Lengths
+    mask: Any
+    scale: Any
+
+
+def describe_batch(choices: Choices, q: jax.Array, k: jax.Array, fixed: Fixed) -> PrefillBatch:
+    """Returns what is static about a dense or packed batch."""
+    size = len(q) if q.ndim == 4 else len(fixed.lengths.cu_q_lens) - 1
+    return PrefillBatch(size, q.shape[-3], k.shape[-3], choices.causal, choices.options.window)
 
 
 def keys_and_values(q: jax.Array, k: ArrayLike, v: ArrayLike) -> tuple[jax.Array, jax.Array]:

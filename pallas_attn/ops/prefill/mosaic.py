@@ -14,7 +14,8 @@ Timeline: one to three consumers, of 64 query rows each, share every tile of key
 They meet at rings, whose writer signals `filled` and awaits `freed`: those of the tiles, and one
 for the splits. `parts.mosaic.loops` shows how a consumer also overlaps its own steps. Values of
 512 channels take one consumer and its follower: see `parts.mosaic.wide`. Under `key_ranges`, the
-kernel may hold several such programs, and runs one: see `mosaic_ranges`.
+kernel may hold several such programs, and runs one: see `mosaic_ranges`. Under `invariant` no item
+is split: see `mosaic_segments`.
 
 Shared memory, of 227 KiB: 128 KiB of K and V tiles, or 96 to 192 with a cap, a short window or a
 converter, and 8 KiB of Q for each consumer and 64 channels. Keys of 192 take 160, and a latent 120
@@ -42,6 +43,7 @@ from pallas_attn.ops.prefill.mosaic_merge import merge_partials
 from pallas_attn.ops.prefill.mosaic_plan import tabulate
 from pallas_attn.ops.prefill.mosaic_ranges import choose_by_sample, prefetch_ranges
 from pallas_attn.ops.prefill.mosaic_schedule import MIN_SPLIT_TILES, Plan, PrefillSchedule
+from pallas_attn.ops.prefill.mosaic_segments import SegmentedCta
 from pallas_attn.ops.prefill.mosaic_source import declare_source
 from pallas_attn.ops.prefill.mosaic_static import plan_beforehand
 from pallas_attn.ops.prefill.requests import Lengths, PrefillBatch
@@ -64,7 +66,7 @@ def prefill(
         plan = jax.tree.map(jnp.asarray, plan)
         schedule = dataclasses.replace(schedule, may_split=splits_any)
     results, table = _attend(options, config, schedule, operands, lengths, plan)
-    if results.partials is None:
+    if not schedule.may_split:
         return results.out, results.lse
     return merge_partials(options, schedule, table, results, operands.sinks)
 
@@ -80,7 +82,8 @@ def _schedule(
     own_keys = lengths.kv_lens is None and lengths.cu_kv_lens is None
     triangles = batch.causal and own_keys and batch.max_q_len == batch.max_kv_len
     most_keys = max_live_keys(batch.max_kv_len, config.block_q, batch.width)
-    may_split = not triangles and ceil_div(most_keys, config.block_kv) >= 2 * MIN_SPLIT_TILES
+    is_long = ceil_div(most_keys, config.block_kv) >= 2 * MIN_SPLIT_TILES
+    may_split = is_long and not triangles and not options.invariant
     num_workers = options.target.num_sms
     if not may_split:
         num_workers = min(num_workers, most_items(config, options, operands, batch))
@@ -105,7 +108,10 @@ def _attend(
     plan: Plan,
 ) -> tuple[Results, jax.Array]:
     spec = options.spec
-    aligned = lengths.cu_q_lens is None and max(schedule.batch.max_kv_len, 1) % 8 == 0
+    batch = schedule.batch
+    starts_anywhere = lengths.cu_q_lens is not None or batch.skips_left_padding
+    aligned = not starts_anywhere and max(batch.max_kv_len, 1) % 8 == 0
+    has_segments = config.segment_keys is not None and batch.max_kv_len > config.segment_keys
     configs = config, *config.for_short_ranges
     sources = {x: declare_source(options, operands, x, aligned=aligned) for x in configs}
     interpret = options.target.interpret
@@ -116,7 +122,7 @@ def _attend(
         q_smem, buffers, splits, mail = scratch
 
         def run(config: MosaicPrefillConfig, buffers: Any) -> None:
-            cta = PrefillCta(
+            cta = (SegmentedCta if has_segments else PrefillCta)(
                 options=options,
                 config=config,
                 schedule=dataclasses.replace(schedule, block_kv=config.block_kv),
@@ -147,6 +153,8 @@ def _attend(
 
     q = operands.q.reshape(-1, spec.head_dim)
     partial_rows = (schedule.num_partials, schedule.block_q) if schedule.may_split else None
+    if has_segments:
+        partial_rows = schedule.num_workers, schedule.block_q
     results = Results.declare(options, q, partial_rows)
     num_roles = config.num_consumers - 1 + len(config.registers.by_role)
     q_dtype = operand_dtype(spec, q.dtype)

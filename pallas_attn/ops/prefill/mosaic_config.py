@@ -6,6 +6,7 @@ from pallas_attn.attention.call import Operands, Options
 from pallas_attn.core.integers import ceil_div
 from pallas_attn.ops.prefill.requests import PrefillBatch, rows_per_kv_head, too_many_rows
 from pallas_attn.parts.mosaic.config import (
+    SEGMENT_KEYS,
     WGMMA_KEYS,
     WGMMA_M,
     Registers,
@@ -30,6 +31,7 @@ class MosaicPrefillConfig:
       looks_ahead: Whether a consumer loads an item's queries while it stores the item before.
       skips_tiles: Under `key_ranges`, whether a consumer takes only the tiles that its rows see.
       for_short_ranges: Configs with other tiles, which the kernel takes if they suit the ranges.
+      segment_keys: Under `invariant`, the softmax restarts at its multiples.
     """
 
     num_consumers: int
@@ -42,6 +44,7 @@ class MosaicPrefillConfig:
     looks_ahead: bool = False
     skips_tiles: bool = False
     for_short_ranges: tuple["MosaicPrefillConfig", ...] = ()
+    segment_keys: int | None = None
 
     def __post_init__(self) -> None:
         self.registers.check(self.num_consumers)
@@ -177,12 +180,16 @@ def choose(options: Options, operands: Operands, batch: PrefillBatch) -> MosaicP
         config = _with_converter(options)
     elif options.soft_cap:
         config = _CAPPED[spec.head_dim]
+    elif options.invariant:  # The next two would move the tiles' edges.
+        config = _PLAIN[spec.head_dim]
     elif spec.head_dim <= 128 and operands.mask is not None:
         config = _for_ranges(spec.head_dim, group)
     elif spec.head_dim <= 128 and batch.width is not None and batch.width <= MOST_SHORT_WINDOW:
         config = _for_short_window(spec.head_dim, batch.width, group)
     else:
         config = _PLAIN[spec.head_dim]
+    if options.invariant:
+        config = dataclasses.replace(config, segment_keys=SEGMENT_KEYS)
     waves = most_items(config, options, operands, batch) / options.target.num_sms
     if waves <= 3:  # Sampling the ranges takes 1.5 us, which so short a call would not win back.
         config = dataclasses.replace(config, for_short_ranges=())

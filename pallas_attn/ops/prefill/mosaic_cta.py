@@ -233,11 +233,13 @@ class PrefillCta:
         return kind.open(self.options, self.refs, rows, mask=mask, fused=True, **fields, **staging)
 
     def _attend(self, split: PrefillSplit, step: jax.Array) -> State:
+        return self._take_tiles(self._open(split, is_staged=self.config.looks_ahead), split, step)
+
+    def _take_tiles(self, consumer: Consumer, split: PrefillSplit, step: jax.Array) -> State:
         count = split.num_tiles
         take_tiles: Any = loops.overlapped if self.config.overlap else loops.in_turn
         if self.config.wide:
             take_tiles = wide.lead
-        consumer = self._open(split, is_staged=self.config.looks_ahead)
 
         def some_keys() -> State:
             so_far = take_tiles(consumer, self._tiles(split, step), count)
@@ -289,7 +291,7 @@ class PrefillCta:
         def whole() -> None:
             epilogue.store_result(out, lse, rows, state, self.refs.sinks, **where)
 
-        if partials is None:
+        if not self.schedule.may_split:
             return whole()
         in_partial = jnp.where(rows >= 0, self._index, -1)
         lax.cond(

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from pallas_attn.attention import masks
+from pallas_attn.attention.masks import Mask
 from pallas_attn.core.integers import MAX_TOKENS, offsets_in_order
 
 
@@ -48,6 +49,7 @@ class PrefillBatch:
       causal: Whether a query sees only the keys up to its own. With `key_ranges` it is true, and
         serves only to estimate the work.
       window: The most keys that a query sees up to its own, and unless `causal`, from it on.
+      skips_left_padding: Whether a request's key 0 is its first live one, where tiles then start.
     """
 
     size: int
@@ -55,6 +57,7 @@ class PrefillBatch:
     max_kv_len: int
     causal: bool
     window: int | None
+    skips_left_padding: bool = False
 
     @property
     def width(self) -> int | None:
@@ -87,6 +90,9 @@ class PrefillBatch:
         if lengths.cu_q_lens is None:
             q_start = index * self.max_q_len
             source = index * self.max_kv_len
+            if self.skips_left_padding:
+                padding = jnp.minimum(kv_start, jnp.maximum(kv_len, 0))
+                source, kv_start, kv_len = source + padding, index * 0, kv_len - padding
             return Requests(
                 q_start, jnp.minimum(q_len, self.max_q_len), source, kv_start, kv_len
             ), True
@@ -108,6 +114,13 @@ class PrefillBatch:
         else:
             start, stop = masks.both_sides(request.kv_len, request.q_len, token, self.window)
         return jnp.maximum(start, request.kv_start), stop
+
+    def mask(self, request: Requests, token: jax.Array, key_ranges: Mask | None) -> Mask:
+        """Returns the same in XLA, from any `key_ranges` of the whole batch."""
+        if key_ranges is None:
+            return Mask(*self.visible(request, token))
+        own = jax.tree.map(lambda x: x[request.q_start + token], key_ranges)
+        return own.clip(request.kv_start, request.kv_len)
 
 
 def rows_per_kv_head(q: jax.Array, num_kv_heads: int) -> int:

@@ -4,6 +4,9 @@ One loop takes a request's queries a block at a time, and walks only the keys th
 temporary memory is one block of scores, whatever the lengths.
 """
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -12,12 +15,22 @@ from pallas_attn.attention import masks
 from pallas_attn.attention.call import Operands, Options
 from pallas_attn.attention.masks import Mask
 from pallas_attn.cache.slots import find_slots
+from pallas_attn.core.checks import INT32_MAX
 from pallas_attn.core.integers import cdiv, ceil_div
 from pallas_attn.ops.prefill.requests import Lengths, PrefillBatch, Requests
 from pallas_attn.parts import xla
+from pallas_attn.parts.xla import Carry
 
 _MAX_TOKENS = 256
 _MAX_ELEMENTS = 2**22  # In a block of keys or of scores: 16 MiB of float32.
+
+
+class QueryBlock(NamedTuple):
+    """Some tokens of one request. Those past its last repeat that one's mask."""
+
+    request: Requests
+    rows: jax.Array  # [t]: their places in q, or one past any array.
+    mask: Mask  # [1, t]
 
 
 def prefill(
@@ -26,28 +39,14 @@ def prefill(
     """Returns the output and the log-sum-exp."""
     options, batch = static
     q = operands.q
-    num_tokens, num_q_heads, _ = q.shape
     spec = options.spec
     requests, in_order = batch.describe(lengths, jnp.arange(batch.size))
-    # A request wastes part of a block, so blocks are no longer than the average request.
-    block_q = min(ceil_div(num_tokens, batch.size), _MAX_TOKENS)
-    block_kv = min(
-        xla.block_size(spec, block_q * num_q_heads, _MAX_ELEMENTS),
-        masks.max_live_keys(max(batch.max_kv_len, 1), block_q, batch.width),
-    )
-    first_blocks = jnp.cumulative_sum(cdiv(requests.q_len, block_q), include_initial=True)
+    block_q, block_kv = block_sizes(options, batch, q)
+    if options.invariant:
+        block_q, block_kv = xla.INVARIANT_TOKENS, xla.INVARIANT_KEYS
 
-    def attend(block: jax.Array, results: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        index = (first_blocks[1:] <= block).sum()
-        request = Requests(*(field[index] for field in requests))
-        tokens = (block - first_blocks[index]) * block_q + jnp.arange(block_q)
-        rows = jnp.where(tokens < request.q_len, request.q_start + tokens, num_tokens)
-        tokens = jnp.minimum(tokens, request.q_len - 1)[None]
-        if operands.mask is None:
-            mask = Mask(*batch.visible(request, tokens))
-        else:
-            mask = jax.tree.map(lambda x: x[request.q_start + tokens], operands.mask)
-            mask = mask.clip(request.kv_start, request.kv_len)
+    def attend(block: QueryBlock, results: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        request, rows, mask = block
 
         def slots_of(keys: jax.Array) -> jax.Array:
             if operands.page_table is None:
@@ -62,6 +61,40 @@ def prefill(
         )
 
     fill = jnp.where(in_order, jnp.float32(0), jnp.nan)
-    out = jnp.full((num_tokens, num_q_heads, spec.value_dim), fill, q.dtype)
-    lse = jnp.full((num_tokens, num_q_heads), fill - jnp.inf)
-    return lax.fori_loop(0, first_blocks[-1], attend, (out, lse))
+    out = jnp.full((*q.shape[:2], spec.value_dim), fill, q.dtype)
+    lse = jnp.full(q.shape[:2], fill - jnp.inf)
+    out, lse = for_each_block(batch, requests, operands.mask, block_q, attend, (out, lse))
+    return out, lse
+
+
+def block_sizes(options: Options, batch: PrefillBatch, q: jax.Array) -> tuple[int, int]:
+    """Returns a block's tokens and keys. A request wastes part of one, so it is no longer."""
+    num_tokens, num_q_heads, _ = q.shape
+    block_q = min(ceil_div(num_tokens, batch.size), _MAX_TOKENS)
+    block_kv = min(
+        xla.block_size(options.spec, block_q * num_q_heads, _MAX_ELEMENTS),
+        masks.max_live_keys(max(batch.max_kv_len, 1), block_q, batch.width),
+    )
+    return block_q, block_kv
+
+
+def for_each_block(
+    batch: PrefillBatch,
+    requests: Requests,
+    key_ranges: Mask | None,
+    block_q: int,
+    visit: Callable[[QueryBlock, Carry], Carry],
+    carry: Carry,
+) -> Carry:
+    """Folds `visit` over every request's blocks of queries."""
+    first_blocks = jnp.cumulative_sum(cdiv(requests.q_len, block_q), include_initial=True)
+
+    def step(block: jax.Array, carry: Carry) -> Carry:
+        index = (first_blocks[1:] <= block).sum()
+        request = Requests(*(field[index] for field in requests))
+        tokens = (block - first_blocks[index]) * block_q + jnp.arange(block_q)
+        rows = jnp.where(tokens < request.q_len, request.q_start + tokens, INT32_MAX)
+        tokens = jnp.minimum(tokens, request.q_len - 1)[None]
+        return visit(QueryBlock(request, rows, batch.mask(request, tokens, key_ranges)), carry)
+
+    return lax.fori_loop(0, first_blocks[-1], step, carry)

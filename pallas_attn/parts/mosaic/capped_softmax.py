@@ -39,7 +39,8 @@ def with_cap(plain: OnlineSoftmax, cap: float, head_dim: int) -> OnlineSoftmax:
     return _CapLast(**fields | {"fused": True, "scale": 1.0}, early_scale=scale)
 
 
-def _capped(x: jax.Array, cap: float) -> jax.Array:
+def capped(x: jax.Array, cap: float) -> jax.Array:
+    """Returns `cap * tanh(x / cap)`, by both formulas."""
     far = _closed_form(x, cap)
     square = jnp.square(x * (1 / cap))
     return jnp.where(square < 0.25, x * series.evaluate(series.TANH, square), far)
@@ -57,7 +58,7 @@ class _CapFirst(OnlineSoftmax):
     cap: float
 
     def logits(self, scores: jax.Array, k_scales_smem: Any) -> jax.Array:
-        return softmax.cap_logits(super().logits(scores, k_scales_smem), self.cap, _capped)
+        return softmax.cap_logits(super().logits(scores, k_scales_smem), self.cap, capped)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -95,7 +96,7 @@ class _CapLast(OnlineSoftmax):
         limit = self._limit
         gain = self._gain
         sees_none = row_max == -jnp.inf
-        new_max = jnp.maximum(running.row_max, _keep_masked(row_max, _capped(row_max, limit)))
+        new_max = jnp.maximum(running.row_max, _keep_masked(row_max, capped(row_max, limit)))
         offset = self.per_row(self._boost - jnp.maximum(new_max, -limit) * gain, logits)
         is_low = ~sees_none & (new_max < _NEGLIGIBLE_BELOW / self.scale - limit / 2)
 
@@ -120,5 +121,5 @@ class _CapLast(OnlineSoftmax):
         return self._add_weights(lax.cond(has_far, *branches), new_max, running, v_scales_smem)
 
 
-def _keep_masked(scores: jax.Array, capped: jax.Array) -> jax.Array:
-    return jnp.where(scores == -jnp.inf, scores, capped)
+def _keep_masked(scores: jax.Array, logits: jax.Array) -> jax.Array:
+    return jnp.where(scores == -jnp.inf, scores, logits)

@@ -5,6 +5,7 @@ import math
 
 import jax.numpy as jnp
 
+from pallas_attn.attention import invariance
 from pallas_attn.attention.call import Operands, Options, scale_overflows
 from pallas_attn.cache.layouts import CacheSpec
 from pallas_attn.core.backends import Target
@@ -17,6 +18,8 @@ WIDE_VALUES = 512  # An output of 64 such rows takes two warpgroups.
 # The sizes of a key and of a value that the attention kernels take.
 HEAD_SIZES = ((64, 64), (128, 128), (192, 128), (256, 256), (512, 512))
 LATENT_SIZES = ((320, 256), (512, 512), (576, 512))
+
+SEGMENT_KEYS = 2048  # Under `invariant`, decode splits and prefill restarts at the multiples.
 
 MERGE_ROWS = (1, 4, 16)  # The rows that one CTA can merge.
 
@@ -61,6 +64,11 @@ def needs_converter(spec: CacheSpec) -> bool:
     return spec.is_quantized or spec.layout == "vectorized"
 
 
+def invariant_tile(spec: CacheSpec) -> int:
+    """Returns the keys in a tile under `invariant`. They are those that prefill has without it."""
+    return 128 if spec.head_dim < max(HEAD_DIMS) else 64
+
+
 def is_gathered(spec: CacheSpec, operands: Operands) -> bool:
     """Says whether a call's keys are gathered row by row, and not copied page by page."""
     return operands.selection is not None or spec.is_ds_mla
@@ -93,6 +101,8 @@ def unsupported_attention(options: Options, operands: Operands) -> str | None:
         return 'it does not gather from the "vectorized" layout'
     if spec.layout == "vectorized" and spec.value_dim == WIDE_VALUES:
         return f'it reads the "vectorized" layout only up to a head size of {max(HEAD_DIMS)}'
+    if spec.layout == "vectorized" and spec.head_dim == 192 and options.invariant:
+        return 'with invariant=True it does not read keys of 192 from the "vectorized" layout'
     sizes = LATENT_SIZES if spec.is_latent else HEAD_SIZES
     if (spec.head_dim, spec.value_dim) not in sizes:
         names = "a width and value_dim" if spec.is_latent else "head sizes for K and V"
@@ -102,4 +112,4 @@ def unsupported_attention(options: Options, operands: Operands) -> str | None:
         return pool_too_large(spec) or scale_overflows(options)
     if paged and spec.page_size % 16:
         return f"it needs a page_size that is a multiple of 16, not {spec.page_size}"
-    return scale_overflows(options)
+    return invariance.unsupported(options) or scale_overflows(options)

@@ -78,6 +78,7 @@ class Consumer:
             p_dtype=q_smem.dtype,
             has_unit=source.stream.has_token_scales("v"),
             fused=fused,
+            compensates=not options.invariant,  # Its segments are too short to drift.
             interpret=interpret,
         )
         if options.soft_cap is not None:

@@ -27,6 +27,31 @@ def matmul(a: Any, b_smem: Any) -> jax.Array:
     return product
 
 
+def overlapping(
+    first: tuple[Any, Any], meanwhile: Callable[[jax.Array], Any], second: tuple[Any, Any]
+) -> tuple[Any, jax.Array]:
+    """Returns `meanwhile` of the first product, taken while the second runs, and the second."""
+
+    def run(first_ref: Any, second_ref: Any) -> tuple[Any, jax.Array]:
+        plgpu.wgmma(first_ref, *first)
+        plgpu.wgmma(second_ref, *second)
+        found = meanwhile(read_early(first_ref, still_running=1))
+        return found, second_ref[...]
+
+    shapes = ((a.shape[0], b.shape[1]) for a, b in (first, second))
+    return pl.run_scoped(run, *(plgpu.ACC(shape, jnp.float32) for shape in shapes))
+
+
+def add_products(*terms: tuple[jax.Array, jax.Array, Any]) -> list[jax.Array]:
+    """Returns `acc + a @ b` for each `(acc, a, b)`. All are issued before any is awaited."""
+
+    def run(acc_refs: list[Any]) -> None:
+        for acc_ref, (_, a, b_smem) in zip(acc_refs, terms, strict=True):
+            plgpu.wgmma(acc_ref, a, b_smem)
+
+    return pl.run_state(run)([plgpu.ACC.init(acc) for acc, _, _ in terms])
+
+
 def read_early(acc_ref: Any, *, still_running: int) -> jax.Array:
     """Returns an accumulator's value while so many later WGMMAs run.
 

@@ -6,6 +6,7 @@ issued before any is used.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -32,12 +33,14 @@ _WARPS = 4
 class RowBlock:
     """The `[rows, head_dim]` values that one CTA merges, as its threads hold them.
 
-    If `packed`, the parts are in float16, with a unit for each row.
+    If `packed`, the parts are in float16, with a unit for each row. If `in_order`, they are added
+    one at a time, as invariant prefill adds them.
     """
 
     rows: int
     head_dim: int
     packed: bool = False
+    in_order: bool = False
 
     @property
     def layout(self) -> Any:
@@ -86,6 +89,8 @@ class RowBlock:
 
         def add(first: Any, size: int, state: State) -> State:
             parts = [read_or_skip(first + i) for i in range(size)]
+            if self.in_order:
+                return functools.reduce(lambda a, b: softmax.fold(a, b, self.spread), parts, state)
             return softmax.combine([state, *parts], self.spread)
 
         shape = (self.head_dim,) if self.rows == 1 else (self.rows, self.head_dim)

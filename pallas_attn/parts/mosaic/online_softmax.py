@@ -64,6 +64,7 @@ class OnlineSoftmax:
       fused: Whether the scale waits until one multiply-add takes a score to its exponent, which
         saves two operations in six, or 4% on a prompt of 8192.
         It needs a positive scale.
+      compensates: Whether the sum is Kahan's, which even a tile with no visible key can change.
       interpret: Whether this runs in the interpreter.
     """
 
@@ -72,6 +73,7 @@ class OnlineSoftmax:
     p_dtype: Any
     has_unit: bool
     fused: bool
+    compensates: bool
     interpret: bool
 
     @property
@@ -126,8 +128,11 @@ class OnlineSoftmax:
         old_max, row_sum, compensation, unit = running
         rescale = jnp.exp2((old_max - row_max) * self._gain)
         row_sum *= rescale
-        compensation *= rescale
-        row_sum, compensation = softmax.kahan_add(row_sum, compensation, self._own_sums(p))
+        if self.compensates:
+            compensation *= rescale
+            row_sum, compensation = softmax.kahan_add(row_sum, compensation, self._own_sums(p))
+        else:
+            row_sum += self._own_sums(p)
         if self.has_unit:
             p, rescale, unit = self._fold_v_scales(v_scales_smem, p, rescale, unit)
         return Weighed(p, rescale, Running(row_max, row_sum, compensation, unit))

@@ -80,7 +80,12 @@ def attend(
         p = tl.exp2((logits - new_max[:, None]) * gain[:, None])
         rescale = tl.exp2((row_max - new_max) * gain)
         before = row_sum * rescale
-        row_sum, compensation = _kahan_add(before, compensation * rescale, tl.sum(p, axis=1))
+        dropped = compensation * rescale
+        added = tl.sum(p, axis=1)
+        row_sum, compensation = _kahan_add(before, dropped, added)
+        if static.options.invariant:  # A tile that a row does not see must change nothing.
+            row_sum = tl.where(added == 0, before, row_sum)
+            compensation = tl.where(added == 0, dropped, compensation)
         row_max = new_max
 
         if static.v.scale_rank == 3:

@@ -6,10 +6,13 @@ from typing import ClassVar
 
 import numpy as np
 
+from pallas_attn.attention import invariance
 from pallas_attn.attention.call import Operands, Options, operand_dtype, scale_overflows
 from pallas_attn.cache import ds_mla
 from pallas_attn.cache.layouts import CacheSpec
 from pallas_attn.core.integers import ceil_div, padded
+
+_INVARIANT_ROWS = 64
 
 # What is halved to make a config fit, in this order, and how far.
 _SHRINKING = (
@@ -41,6 +44,7 @@ class TritonAttentionConfig:
     prefetch: int = 2
 
     split_cost: ClassVar[int] = 0  # Its CTAs add up the lengths with no regard to one.
+    segment_keys: ClassVar[None] = None  # Under `invariant`, nothing is split.
 
     def __post_init__(self) -> None:
         for name in ("block_q", "block_kv", "num_warps"):
@@ -56,7 +60,7 @@ def unsupported_attention(options: Options, operands: Operands) -> str | None:
     size = max(_tile_widths(options.spec))
     if size > (most := 1024 // dtype.itemsize):  # Small tiles of such rows fit any card.
         return f"it needs a head size of at most {most} to multiply in {dtype.name}, not {size}"
-    return scale_overflows(options)
+    return invariance.unsupported(options) or scale_overflows(options)
 
 
 def _tile_widths(spec: CacheSpec) -> tuple[int, int]:
@@ -69,6 +73,9 @@ def _tile_widths(spec: CacheSpec) -> tuple[int, int]:
 def choose_attention(options: Options, operands: Operands, rows: int) -> TritonAttentionConfig:
     """Returns the config for requests with about so many query rows for each KV head."""
     dtype = operand_dtype(options.spec, operands.q.dtype)
+    if options.invariant:  # One config for any rows, in the layout that needs the most room.
+        options = replace(options, spec=replace(options.spec, layout="vectorized"))
+        rows = _INVARIANT_ROWS
     if operands.selection is None:
         return _shrink_to_fit(_fastest_on_h100(options, dtype, rows, sparse=False), options, dtype)
 
