@@ -17,6 +17,7 @@ from bench.prefill import Prefill
 from bench.selecting import Selecting
 from bench.sharing import Planning, SharedDecode
 from bench.sparse import Sparse, SparseLatent
+from bench.training import InvariantDecode, InvariantPrefill, Training
 from bench.tunix import RaggedStep
 
 _SMALL_HEADS: dict[str, Any] = {"heads": (32, 4), "head_dim": 64}
@@ -416,6 +417,52 @@ _SPARSE += [
     if isinstance(case, Sparse)
 ]
 
+
+def _training(size: int, tokens: int, **fields: Any) -> Training:
+    return Training(requests=((tokens, tokens),) * size, **_LLAMA | {"page_size": None} | fields)
+
+
+def _invariant_prefill(tokens: int, keys: int, **fields: Any) -> InvariantPrefill:
+    return InvariantPrefill(requests=((tokens, keys),), **_LLAMA | {"page_size": None} | fields)
+
+
+def _invariant_decode(*lens: int, **fields: Any) -> InvariantDecode:
+    return InvariantDecode(lens=lens, **_LLAMA | fields)
+
+
+_TRAINING = [
+    _training(1, 8192, target=3500),
+    _training(1, 8192, **_SMALL_HEADS, target=2250),
+    _training(4, 2048, target=1150),
+    _training(4, 2048, **_SMALL_HEADS, target=750),
+    _training(32, 512),
+    _training(2, 4096, heads=(16, 2), head_dim=256),
+    _training(2, 4096, heads=(16, 16), head_dim=192, value_dim=128),
+    _training(1, 4096, heads=(8, 1)),
+    _training(1, 8192, heads=(64, 8), head_dim=64, window=128),
+    _training(1, 4096, heads=(32, 16), soft_cap=50.0),
+    *_with_columns(("ours", "backend=xla"), _training(1, 2048)),
+    *_with_columns(
+        ("ours", "invariant", "backend=triton", "invariant triton"),
+        _invariant_prefill(8192, 8192),
+        _invariant_decode(*[4096] * 64),
+        _invariant_decode(32768),
+    ),
+    *_with_columns(
+        ("ours", "invariant"),
+        _invariant_prefill(8192, 8192, **_SMALL_HEADS),
+        _invariant_prefill(8192, 8192, heads=(16, 2), head_dim=256),
+        _invariant_prefill(8192, 8192, heads=(64, 8), head_dim=64, window=128),
+        _invariant_prefill(128, 32768, page_size=16),
+        _invariant_decode(*[4096] * 64, **_SMALL_HEADS),
+        _invariant_decode(*[4096] * 64, **_QWEN3_NEXT),
+        _invariant_decode(*log_normal(48, 4096)),
+        _invariant_decode(1024),
+        _invariant_decode(4096),
+        _invariant_decode(131072),
+    ),
+]
+
 GROUPS = {
     "headline": _HEADLINE,
     "shapes": _SHAPES,
@@ -425,6 +472,7 @@ GROUPS = {
     "sharing": _SHARING,
     "masks": _MASKS,
     "sparse": _SPARSE,
+    "training": _TRAINING,
     "backends": _BACKENDS,
 }
 
@@ -433,6 +481,7 @@ SMALL: list[Case] = [
     _dense_prompt(256),
     _chunk(64, 512, window=128),
     _prompts([70, 9]),
+    _training(2, 40, heads=(4, 2)),
     *_with_columns(
         ("ours", "FlashInfer", "XLA gather"),
         _even(4, 256),

@@ -127,7 +127,7 @@ def _run(
         token = (logits + temperature * noise).argmax(axis=1)  # A draw from softmax(logits / T).
         answers = answers._replace(
             tokens=answers.tokens.at[:, step].set(token),
-            logprobs=answers.logprobs.at[:, step].set(jax.nn.log_softmax(logits)[rows, token]),
+            logprobs=answers.logprobs.at[:, step].set(llama.logprobs(config, logits, token)),
             counts=answers.counts + running,
         )
         running &= ~jnp.isin(token, jnp.array(config.eos_token_id, jnp.int32))
@@ -138,7 +138,8 @@ def _run(
         answers = answers._replace(out_of_pages=answers.out_of_pages | ~ok)
         running &= ok
         batch = pages.table, token, jnp.where(running, kv_lens, 0)
-        logits, cache = llama.step(config, weights, cache, *batch, shares_prefixes=True)
+        shares = not config.invariant
+        logits, cache = llama.step(config, weights, cache, *batch, shares_prefixes=shares)
         return _State(step + 1, running, logits, answers, pages, cache)
 
     shape = len(rows), sizes.max_new_tokens

@@ -1,5 +1,6 @@
 """What the example models are made of, apart from attention. Activations are float32."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -40,6 +41,25 @@ def mlp(x: jax.Array, w: Weights, eps: float) -> jax.Array:
     h = rms_norm(x, w["post_attention_layernorm"], eps)
     gated = jax.nn.silu(linear(h, w["mlp.gate_proj"])) * linear(h, w["mlp.up_proj"])
     return linear(gated, w["mlp.down_proj"])
+
+
+def in_blocks(function: Callable[..., Any], size: int | None, *arrays: jax.Array) -> Any:
+    """Calls a function of independent rows on blocks of so many, or else on them all at once.
+
+    XLA picks a matmul's and a reduction's order of sums by shape. Blocks give it one shape in any
+    batch, and the barriers keep it from fusing them with what differs around them.
+    """
+    if size is None:
+        return function(*arrays)
+
+    @jax.checkpoint  # Otherwise `jax.grad` would save values, and so change the fusions.
+    def one(block: list[jax.Array]) -> Any:
+        return lax.optimization_barrier(function(*lax.optimization_barrier(block)))
+
+    count = len(arrays[0])
+    padded = (jnp.pad(x, [(0, -count % size), *[(0, 0)] * (x.ndim - 1)]) for x in arrays)
+    found = lax.map(one, [x.reshape(-1, size, *x.shape[1:]) for x in padded])
+    return jax.tree.map(lambda x: lax.collapse(x, 0, 2)[:count], found)
 
 
 def mlp_shapes(width: int, inner: int) -> Shapes:

@@ -1,8 +1,10 @@
 """A Llama-style model in plain JAX, whose attention runs through a paged cache."""
 
 import dataclasses
+import functools
 import pathlib
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +17,7 @@ from examples import layers
 from examples.layers import Shapes, Weights, linear, rms_norm
 
 Attend = Callable[[jax.Array, pa.PagedKVCache, jax.Array | int], jax.Array]  # q, cache, layer.
+_Mix = Callable[..., tuple[jax.Array, Any]]  # q, k, v, cache, layer. It returns a cache too.
 
 _LLAMA3 = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 _SERVED = {
@@ -41,6 +44,10 @@ class Config:
     head_dim: int = 0  # By default, the heads divide hidden_size among them.
     tie_word_embeddings: bool = True
     llama3_rope: tuple[float, ...] | None = None  # The fields of _LLAMA3.
+
+    # No checkpoint has these. They give a sampler and a trainer the same bits.
+    invariant: bool = False  # For attention,
+    block_rows: int | None = None  # and for all else: see `layers.in_blocks`.
 
     def __post_init__(self) -> None:
         if not self.head_dim:
@@ -157,9 +164,10 @@ def prefill(
     slots = pa.token_slots(page_table, requests, positions, page_size=cache.page_size)
 
     def attend(q: jax.Array, cache: pa.PagedKVCache, layer: jax.Array | int) -> jax.Array:
-        return pa.paged_prefill(q, cache, page_table, kv_lens, cu_lens, layer=layer)
+        batch = page_table, kv_lens, cu_lens
+        return pa.paged_prefill(q, cache, *batch, invariant=config.invariant, layer=layer)
 
-    x, cache = _forward(config, weights, cache, tokens, positions, slots, attend)
+    x, cache = _forward(config, weights, cache, tokens, positions, _appending(slots, attend))
     return _logits(config, weights, x[cu_lens[1:] - 1]), cache
 
 
@@ -187,41 +195,67 @@ def step(
     plan = pa.plan_decode(kv_lens, cache, num_q_heads=heads, page_table=in_plan)
 
     def decode(q: jax.Array, cache: pa.PagedKVCache, layer: jax.Array | int) -> jax.Array:
-        return pa.paged_decode(q, cache, in_call, plan, layer=layer)
+        return pa.paged_decode(q, cache, in_call, plan, invariant=config.invariant, layer=layer)
 
-    x, cache = _forward(config, weights, cache, tokens, positions, slots, attend or decode)
+    mix = _appending(slots, attend or decode)
+    x, cache = _forward(config, weights, cache, tokens, positions, mix)
     return _logits(config, weights, x), cache
 
 
+def score(config: Config, weights: Weights, tokens: jax.Array, cu_lens: jax.Array) -> jax.Array:
+    """Returns the logits that follow every token of packed sequences, as a trainer needs them."""
+    _, positions = pa.token_positions(jnp.diff(cu_lens), cu_lens, num_tokens=len(tokens))
+
+    def mix(q: jax.Array, k: jax.Array, v: jax.Array, *_: Any) -> tuple[jax.Array, None]:
+        k, v = (x.astype(jnp.bfloat16) for x in (k, v))  # As the sampler's cache holds them.
+        return pa.prefill(q, k, v, cu_q_lens=cu_lens, invariant=config.invariant), None
+
+    x, _ = _forward(config, weights, None, tokens, positions, mix)
+    return _logits(config, weights, x)
+
+
+def logprobs(config: Config, logits: jax.Array, tokens: jax.Array) -> jax.Array:
+    """Returns the log-probability of one token for each row of logits."""
+    of_all = layers.in_blocks(jax.nn.log_softmax, config.block_rows, logits)
+    return of_all[jnp.arange(len(tokens)), tokens]
+
+
+def _appending(slots: jax.Array, attend: Attend) -> _Mix:
+    """Leaves the new keys and values in `slots`, and then attends to the cache."""
+
+    def mix(q: jax.Array, k: jax.Array, v: jax.Array, cache: Any, layer: Any) -> Any:
+        cache = pa.append_kv(cache, k, v, slots, layer=layer)
+        return attend(q, cache, layer), cache
+
+    return mix
+
+
 def _forward(
-    config: Config,
-    weights: Weights,
-    cache: pa.PagedKVCache,
-    tokens: jax.Array,
-    positions: jax.Array,
-    slots: jax.Array,
-    attend: Attend,
-) -> tuple[jax.Array, pa.PagedKVCache]:
-    """Runs tokens through every layer, and leaves their keys and values in `slots`.
+    config: Config, weights: Weights, cache: Any, tokens: jax.Array, positions: jax.Array, mix: _Mix
+) -> tuple[jax.Array, Any]:
+    """Runs tokens through every layer.
 
     Stacked layers go through `lax.scan`, and a list of them is unrolled. Either way the whole cache
     is handed from layer to layer and indexed by `layer=`, so it is never copied.
     """
     angles = positions[:, None, None] * _frequencies(config)
 
-    def layer(
-        carry: tuple[jax.Array, pa.PagedKVCache], numbered: tuple[jax.Array | int, Weights]
-    ) -> tuple[tuple[jax.Array, pa.PagedKVCache], None]:
-        (x, cache), (index, w) = carry, numbered
+    def project(w: Weights, x: jax.Array, angles: jax.Array) -> tuple[jax.Array, ...]:
         h = rms_norm(x, w["input_layernorm"], config.rms_norm_eps)
         heads = (len(x), -1, config.head_dim)
         q, k, v = (linear(h, w[f"self_attn.{name}_proj"]).reshape(heads) for name in "qkv")
+        return layers.rotate(q, angles).astype(weights["embed"].dtype), layers.rotate(k, angles), v
 
-        cache = pa.append_kv(cache, layers.rotate(k, angles), v, slots, layer=index)
-        attended = attend(layers.rotate(q, angles).astype(weights["embed"].dtype), cache, index)
-
+    def finish(w: Weights, x: jax.Array, attended: jax.Array) -> jax.Array:
         x += linear(attended.reshape(len(x), -1), w["self_attn.o_proj"])
-        return (x + layers.mlp(x, w, config.rms_norm_eps), cache), None
+        return x + layers.mlp(x, w, config.rms_norm_eps)
+
+    def layer(carry: tuple[jax.Array, Any], numbered: tuple[Any, Weights]) -> tuple[Any, None]:
+        (x, cache), (index, w) = carry, numbered
+        q, k, v = layers.in_blocks(functools.partial(project, w), config.block_rows, x, angles)
+        attended, cache = mix(q, k, v, cache, index)
+        x = layers.in_blocks(functools.partial(finish, w), config.block_rows, x, attended)
+        return (x, cache), None
 
     carry = weights["embed"][tokens].astype(jnp.float32), cache
     if not isinstance(weights["layers"], list):
@@ -233,7 +267,11 @@ def _forward(
 
 def _logits(config: Config, weights: Weights, x: jax.Array) -> jax.Array:
     head = weights["embed" if config.tie_word_embeddings else "lm_head"]
-    return linear(rms_norm(x, weights["norm"], config.rms_norm_eps), head)
+
+    def project(x: jax.Array) -> jax.Array:
+        return linear(rms_norm(x, weights["norm"], config.rms_norm_eps), head)
+
+    return layers.in_blocks(project, config.block_rows, x)
 
 
 def _frequencies(config: Config) -> np.ndarray:

@@ -1,22 +1,18 @@
 """`prefill` as the `attention_fn` of Flax's attention modules. It does not import Flax."""
 
-import functools
 import math
 import warnings
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from pallas_attn.core import backends, boundary, checks, partitioning
+from pallas_attn.compat.mask_rows import MaskRows, OtherRows
+from pallas_attn.core import backends, boundary, checks, gradients, partitioning
 from pallas_attn.core.backends import Backend, Target
-from pallas_attn.core.integers import cdiv
+from pallas_attn.ops.prefill import dispatch
 from pallas_attn.ops.prefill.api import prefill
-
-# Of a mask or of scores. One that broadcasts would take quadratic memory if it were read whole.
-_ELEMENTS_AT_ONCE = 2**25
 
 
 def flax_attention(
@@ -43,7 +39,8 @@ def flax_attention(
 
     It takes any mask, and reads each query's range of keys off it on the device. Queries with
     gaps in their keys, or other keys for each head, take a slower path in plain XLA. A batch or
-    heads that are sharded stay so. Biases, dropout, `sow_weights` and custom einsums are refused.
+    heads that are sharded stay so, and `jax.grad` works as on `prefill`. Biases, dropout,
+    `sow_weights` and custom einsums are refused.
 
     Args:
       query: `[..., Sq, Hq, D]`.
@@ -88,10 +85,8 @@ def flax_attention(
         )
     if mask is not None:
         mask = _check_mask(mask, (*batch, heads, q_len, kv_len))
-    outer = "b".ljust(len(batch), ".") if batch else ""
-    labels = partitioning.label((f"{outer}.h.", q), (f"{outer}.k.", (k, v)), (f"{outer}h..", mask))
-    static = is_causal, backend, backends.current_target()
-    return boundary.call(_attend, static, q, k, v, mask, labels=labels if q.size else ())
+    static = _Static(is_causal, backend, backends.current_target())
+    return gradients.call(_PASSES, static, (q, k, v), mask)
 
 
 def _check_inputs(query: Any, key: Any, value: Any, dtype: DTypeLike | None) -> list[jax.Array]:
@@ -114,85 +109,80 @@ def _check_mask(mask: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
     return mask.reshape((1,) * (len(shape) - mask.ndim) + mask.shape)
 
 
-def _attend(
-    static: tuple[bool, Backend | None, Target], q: jax.Array, k: jax.Array, v: jax.Array, mask: Any
-) -> jax.Array:
-    is_causal, backend, target = static
-    *batch, q_len, heads, _ = q.shape
-    kv_len = k.shape[-3]
-    q, k, v = (x.reshape(math.prod(batch), *x.shape[-3:]) for x in (q, k, v))
-
-    def attend(**keywords: Any) -> jax.Array:
-        with backends.tracing_for(target):
-            return prefill(q, k, v, backend=backend, **keywords)
-
-    if not (q.size and kv_len) or (mask is None and (not is_causal or q_len == kv_len)):
-        out = attend(causal=is_causal)
-    elif mask is None:
-        stops = jnp.broadcast_to(jnp.arange(q_len) + 1, q.shape[:2])
-        out = attend(key_ranges=(0 * stops, stops))
-    else:
-        rows = _MaskRows(mask, tuple(batch), kv_len, is_causal)
-        starts, stops, fits = (jnp.broadcast_to(x, q.shape[:2]) for x in rows.ranges(q_len))
-        out = attend(key_ranges=(starts, jnp.where(fits, stops, 0)))
-        out = _with_other_rows(out, ~fits.all(axis=0), q, k, v, rows)
-    return out.reshape(*batch, q_len, heads, v.shape[-1])
-
-
-class _MaskRows(NamedTuple):
-    """A mask that broadcasts to `[*batch, H, Sq, Skv]`, which is read a few rows at a time."""
-
-    mask: jax.Array
-    batch: tuple[int, ...]
-    kv_len: int
+class _Static(NamedTuple):
     is_causal: bool
-
-    def of(self, token: jax.Array) -> jax.Array:
-        """Returns the keys that a query sees, as `[B or 1, H or 1, Skv]`."""
-        *outer, heads, rows, _ = self.mask.shape
-        batch = self.batch if math.prod(outer) > 1 else outer
-        seen = jnp.broadcast_to(self.mask[..., token % rows, :], (*batch, heads, self.kv_len))
-        if self.is_causal:
-            seen &= jnp.arange(self.kv_len) <= token
-        return seen.reshape(-1, heads, self.kv_len)
-
-    def ranges(self, q_len: int) -> tuple[jax.Array, ...]:
-        """Returns each query's first and last keys, and whether all its heads see all between."""
-        keys = jnp.arange(self.kv_len)
-
-        def read(token: jax.Array) -> tuple[jax.Array, ...]:
-            seen = self.of(token)
-            start = jnp.where(seen, keys, self.kv_len).min(axis=(1, 2))
-            stop = jnp.where(seen, keys + 1, 0).max(axis=(1, 2))
-            return start, stop, seen.sum(axis=(1, 2)) >= (stop - start) * seen.shape[1]
-
-        at_once = max(_ELEMENTS_AT_ONCE // jax.eval_shape(self.of, 0).size, 1)
-        return tuple(x.T for x in lax.map(read, jnp.arange(q_len), batch_size=at_once))
+    backend: Backend | None
+    target: Target
 
 
-def _with_other_rows(
-    out: jax.Array, wanted: jax.Array, q: jax.Array, k: jax.Array, v: jax.Array, rows: _MaskRows
-) -> jax.Array:
-    """Attends in plain XLA, from the first token that is `wanted` to the last. Mostly none is."""
-    size, q_len, heads, _ = q.shape
-    at_once = min(max(_ELEMENTS_AT_ONCE // (size * heads * rows.kv_len), 1), q_len)
-    tokens = jnp.arange(q_len)
-    start = jnp.where(wanted, tokens, q_len).min()
-    stop = jnp.where(wanted, tokens + 1, start).max()
-    einsum = functools.partial(
-        jnp.einsum, precision=lax.Precision.HIGHEST, preferred_element_type=jnp.float32
-    )
+def _labels(primals: Any, mask: Any, *by_row: Any) -> partitioning.Labels:
+    """`by_row` holds arrays that are shaped like results."""
+    q, k, v = primals
+    if not q.size:
+        return ()
+    outer = "b".ljust(q.ndim - 3, ".") if q.ndim > 3 else ""
+    pairs = (f"{outer}.h.", q), (f"{outer}.k.", (k, v)), (f"{outer}h..", mask)
+    return partitioning.label(*pairs, *((f"{outer}.h."[: x.ndim], x) for x in by_row))
 
-    def attend(step: jax.Array, out: jax.Array) -> jax.Array:
-        first = jnp.minimum(start + step * at_once, q_len - at_once)
-        queries = lax.dynamic_slice_in_dim(q, first, at_once, axis=1)
-        queries = queries.reshape(size, at_once, k.shape[2], -1, q.shape[3])
-        scores = einsum("bthgd,bshd->bthgs", queries, k) * q.shape[3] ** -0.5
-        seen = jax.vmap(rows.of, out_axes=1)(first + jnp.arange(at_once))
-        seen = jnp.broadcast_to(seen, (size, at_once, heads, rows.kv_len)).reshape(scores.shape)
-        weights = jax.nn.softmax(scores, where=seen)
-        values = jnp.where(seen.any(axis=(1, 3)).swapaxes(1, 2)[..., None], v, 0)
-        found = einsum("bthgs,bshd->bthgd", weights, values).reshape(size, at_once, heads, -1)
-        return lax.dynamic_update_slice_in_dim(out, found.astype(out.dtype), first, axis=1)
 
-    return lax.fori_loop(0, cdiv(jnp.maximum(stop - start, 0), at_once), attend, out)
+def _plain(static: _Static, primals: Any, mask: Any) -> jax.Array:
+    return _forward(static, primals, mask, return_lse=False)[0]
+
+
+def _forward(static: _Static, primals: Any, mask: Any, return_lse: bool = True) -> tuple[Any, Any]:
+    labels = _labels(primals, mask)
+    results = boundary.call(_attend, (static, return_lse), primals, mask, labels=labels)
+    return results[0], results
+
+
+def _backward(static: _Static, primals: Any, mask: Any, results: Any, d_out: jax.Array) -> Any:
+    arrays = primals, mask, *results, d_out
+    return boundary.call_backward(_pull_back, static, *arrays, labels=_labels(*arrays))
+
+
+_PASSES = gradients.Passes(_plain, _forward, _backward)
+
+
+def _attend(call: tuple[_Static, bool], primals: Any, mask: Any) -> list[jax.Array]:
+    static, return_lse = call
+    batch = primals[0].shape[:-3]
+    q, k, v = _with_one_batch_axis(batch, *primals)
+    keywords, others = _split_mask(static, q, k, mask, batch)
+    with backends.tracing_for(static.target):
+        found = prefill(q, k, v, backend=static.backend, **keywords | {"return_lse": return_lse})
+    out, *lse = found if return_lse else (found,)
+    if others is not None:
+        out = others.attend(out, q, k, v)
+    return [x.reshape(*batch, *x.shape[1:]) for x in (out, *lse)]
+
+
+def _pull_back(static: _Static, primals: Any, mask: Any, *by_row: jax.Array) -> Any:
+    batch = primals[0].shape[:-3]
+    q, k, v, out, lse, d_out = _with_one_batch_axis(batch, *primals, *by_row)
+    keywords, others = _split_mask(static, q, k, mask, batch)
+    if others is not None:
+        d_out, of_others = others.pull_back(d_out, q, k, v)
+    with backends.tracing_for(static.target):
+        found = dispatch.dense_gradients(q, k, v, (out, lse), d_out, static.backend, **keywords)
+    if others is not None:
+        found = jax.tree.map(lambda x, y: (x + y).astype(x.dtype), found, of_others)
+    return jax.tree.map(lambda x, like: x.reshape(like.shape), found, primals)
+
+
+def _with_one_batch_axis(batch: tuple[int, ...], *arrays: jax.Array) -> list[jax.Array]:
+    return [x.reshape(math.prod(batch), *x.shape[len(batch) :]) for x in arrays]
+
+
+def _split_mask(
+    static: _Static, q: jax.Array, k: jax.Array, mask: Any, batch: tuple[int, ...]
+) -> tuple[dict[str, Any], OtherRows | None]:
+    """Returns the keywords of `prefill`, and the rows that no range describes."""
+    q_len, kv_len = q.shape[1], k.shape[1]
+    if not (q.size and kv_len) or (mask is None and (not static.is_causal or q_len == kv_len)):
+        return {"causal": static.is_causal}, None
+    if mask is None:
+        stops = jnp.broadcast_to(jnp.arange(q_len) + 1, q.shape[:2])
+        return {"key_ranges": (0 * stops, stops)}, None
+    rows = MaskRows(mask, batch, kv_len, static.is_causal)
+    starts, stops, fits = (jnp.broadcast_to(x, q.shape[:2]) for x in rows.ranges(q_len))
+    return {"key_ranges": (starts, jnp.where(fits, stops, 0))}, OtherRows(rows, ~fits.all(axis=0))

@@ -3,8 +3,9 @@
 Axes: b request, t token, h KV head, g its query head, s key, d channel.
 """
 
+import functools
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -66,7 +67,8 @@ def attend(
     spec = options.spec
     shape = q.shape[:-1]
     rows = (*shape[:2], spec.num_kv_heads, shape[2] // spec.num_kv_heads)
-    q = q.reshape(*rows, -1).astype(jnp.float32)
+    pin = functools.partial(_pinned, options)
+    q = pin(q).reshape(*rows, -1).astype(jnp.float32)
     scale, gain = _split_scale(options, operands)
     by_key = jax.tree.map(lambda x: x[..., None], mask)
     has_gaps = operands.mask is not None or options.invariant
@@ -84,8 +86,7 @@ def attend(
         if operands.selection is not None:
             live &= found
         k, v = read_tokens(spec, operands.cache, operands.layer, slots, live)
-        if options.invariant:  # Whatever found these, XLA then compiles the same arithmetic.
-            k, v, seen, live = lax.optimization_barrier((k, v, seen, live))
+        k, v, seen, live = pin((k, v, seen, live))
         scores = jnp.einsum("bthgd,bshd->bthgs", q, k, precision=lax.Precision.HIGHEST)
         logits = cap_logits(scores * scale, options.soft_cap)
         logits = jnp.where(seen[:, :, None, None] & live.mT[:, None, :, None], logits, -jnp.inf)
@@ -116,7 +117,12 @@ def attend(
     out, lse = softmax.finish(
         softmax.State(state.acc, row_max, state.row_sum + compensation), sinks
     )
-    return out.reshape(*shape, -1).astype(operands.q.dtype), lse.reshape(shape)
+    return pin((out.reshape(*shape, -1).astype(operands.q.dtype), lse.reshape(shape)))
+
+
+def _pinned(options: Options, arrays: Any) -> Any:
+    """Under `invariant`, keeps XLA from fusing across this place, or dropping a rounding at it."""
+    return lax.optimization_barrier(arrays) if options.invariant else arrays
 
 
 def _every_block(mask: Mask, block: int, add_block: AddBlock[Carry], start: Carry) -> Carry:

@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 
 from pallas_attn.attention import call
-from pallas_attn.attention.call import Operands
-from pallas_attn.cache.pools import describe, pools_of
+from pallas_attn.attention.call import Operands, Options
+from pallas_attn.attention.masks import Mask
+from pallas_attn.cache.pools import Pools, describe, pools_of
 from pallas_attn.core import backends, boundary, gradients, partitioning
+from pallas_attn.core.backends import Backend
 from pallas_attn.core.integers import MAX_TOKENS
 from pallas_attn.ops.prefill import arguments, mosaic_config, triton_config, xla
 from pallas_attn.ops.prefill.arguments import Choices, Fixed, Primals
@@ -33,6 +35,27 @@ def contiguous(choices: Choices, primals: Primals, fixed: Fixed) -> Any:
     """Returns the result of `prefill`, which has gradients."""
     scale = gradients.refusing(fixed.scale, train_with="a fixed scale, and q times the learned one")
     return gradients.call(PASSES, choices, primals, fixed._replace(scale=scale))
+
+
+def dense_gradients(
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    results: Any,
+    d_out: jax.Array,
+    backend: Backend | None,
+    *,
+    causal: bool = True,
+    key_ranges: Any = None,
+) -> Any:
+    """Returns those of q, k and v, for an adapter that has kept what `prefill` gave it."""
+    spec = describe(arguments.one_page_like(k, v))
+    target = backends.current_target()
+    options = Options(spec, target, None, spec.head_dim**-0.5, soft_cap=None, return_lse=False)
+    reasons = backends.ask(RULES, options, Operands(q, Pools(k, v), None, (), None, None))
+    choices = Choices(backends.choose("prefill", backend, target, reasons), backend, options, causal)
+    fixed = Fixed(Lengths(), key_ranges and Mask(*key_ranges), scale=None)
+    return _backward(choices, Primals(q, k, v, None), fixed, results, d_out)[:3]
 
 
 def _labels(primals: Primals, fixed: Fixed, *by_row: Any) -> partitioning.Labels:

@@ -71,52 +71,54 @@ class PrefillCta:
         table_gmem = self.plan_gmem.table
         totals = schedule.totals(table_gmem)
 
-        def announce(number: jax.Array, split: PrefillSplit) -> None:
-            split_smem, filled = splits.reserve(number)
-            for i, field in enumerate(jax.tree.leaves(split)):
-                split_smem[i] = jnp.int32(field)
-            plgpu.barrier_arrive(filled)
-
-        def prefetch(split: PrefillSplit) -> None:
-            if self.config.looks_ahead:
-                prefetch_queries(schedule, split, self.refs.q, interpret=self._interpret)
-
-        def copy_tiles(split: PrefillSplit, step: jax.Array) -> None:
-            source = self._source(split)
-            tiles = self._tiles(split, step)
-            pl.loop(0, split.num_tiles)(lambda i: source.load(split.request.source, tiles(i)))
-
         def load_split(state: Any) -> Any:
             ticket, number, step = state
             split = schedule.split(table_gmem, totals, ticket)
-            announce(number, split)
-            prefetch(split)
-            copy_tiles(split, step)
-            return self._next_ticket(ticket), number + 1, step + split.num_tiles
+            number = self._hand_on(number, split, step)
+            return self._next_ticket(ticket), number, step + split.num_tiles
 
         def load_run(state: Any) -> Any:
             """Each run of an item is announced as a split of its own."""
             ticket, number, step, first_key = state
             split = schedule.split(table_gmem, schedule.totals(table_gmem), ticket)
-            prefetch(split)
+            self._prefetch_queries(split)
             run = find_run(self._least(split.request, split.first_row, schedule.block_q), first_key)
             split = schedule.in_run(split, run)
             split = split._replace(live=self._live_keys(split))
-            announce(number, split)
-            copy_tiles(split, step)
+            number = self._hand_on(number, split, step)
             ticket, first_key = lax.cond(
                 run.following > NO_KEY,
                 lambda: (self._next_ticket(ticket), jnp.int32(0)),
                 lambda: (ticket, run.following),
             )
-            return ticket, number + 1, step + split.num_tiles, first_key
+            return ticket, number, step + split.num_tiles, first_key
 
         first: Any = (lax.axis_index("worker"), jnp.int32(0), jnp.int32(0))
         loop = (load_split, first) if self.refs.mask is None else (load_run, (*first, jnp.int32(0)))
         _, number, steps, *_ = lax.while_loop(lambda s: s[0] < totals.num_tickets, *loop)
-        announce(number, end_marker(self.refs))
+        self._announce(number, end_marker(self.refs))
         splits.close(number + 1)
         self.source.close(steps)
+
+    def _hand_on(self, number: jax.Array, split: PrefillSplit, step: jax.Array) -> jax.Array:
+        """Announces a split and copies its tiles. Returns the number of the next."""
+        self._announce(number, split)
+        if split.run is None:  # Otherwise they were called before the run was looked for.
+            self._prefetch_queries(split)
+        source = self._source(split)
+        tiles = self._tiles(split, step)
+        pl.loop(0, split.num_tiles)(lambda i: source.load(split.request.source, tiles(i)))
+        return number + 1
+
+    def _announce(self, number: jax.Array, split: PrefillSplit) -> None:
+        split_smem, filled = self.splits.reserve(number)
+        for i, field in enumerate(jax.tree.leaves(split)):
+            split_smem[i] = jnp.int32(field)
+        plgpu.barrier_arrive(filled)
+
+    def _prefetch_queries(self, split: PrefillSplit) -> None:
+        if self.config.looks_ahead:
+            prefetch_queries(self.schedule, split, self.refs.q, interpret=self._interpret)
 
     def _live_keys(self, split: PrefillSplit) -> tuple[jax.Array, jax.Array]:
         """Widens a run to its tiles' edges, where a query of another block sees that far.

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -30,16 +31,18 @@ class RangeMask:
       unmasked: A range of keys that all rows see. Tiles within it need no mask.
       by_parts: Whether each edge is masked only in those parts of a tile that it crosses. That
         pays where most tiles cross one.
+      hidden: What a hidden key gets. Weights can be masked too, with 0.
     """
 
     visible: Mask
     unmasked: tuple[jax.Array, jax.Array]
     by_parts: bool = False
+    hidden: float = -math.inf
 
     def apply(self, tile: Tile, logits: jax.Array, layout: Any) -> jax.Array:
-        """Returns the logits, with -inf for hidden keys."""
+        """Returns the logits, with those of hidden keys replaced."""
         if not self.by_parts:
-            hide = functools.partial(_hide, tile.origin, layout, self.visible)
+            hide = functools.partial(_hide, self.hidden, tile.origin, layout, self.visible)
             return _only_if(tile.reaches_outside(*self.unmasked), hide, logits)
 
         left = self.visible._replace(stop=None)
@@ -47,7 +50,7 @@ class RangeMask:
         parts = []
         for first in range(0, logits.shape[1], _PART_KEYS):
             origin = tile.origin + first
-            hide = functools.partial(_hide, origin, layout)
+            hide = functools.partial(_hide, self.hidden, origin, layout)
             part = logits[:, first : first + _PART_KEYS]
             part = _only_if(origin < self.unmasked[0], functools.partial(hide, left), part)
             is_cut = origin + part.shape[1] > self.unmasked[1]
@@ -59,7 +62,7 @@ def _only_if(needed: jax.Array, hide: Callable[[jax.Array], jax.Array], x: jax.A
     return lax.cond(needed, lambda: hide(x), lambda: x)
 
 
-def _hide(origin: jax.Array, layout: Any, mask: Mask, logits: jax.Array) -> jax.Array:
+def _hide(fill: float, origin: jax.Array, layout: Any, mask: Mask, logits: jax.Array) -> jax.Array:
     """Hides the keys that `mask.sees` does not. Either edge may be None.
 
     A key is `origin + constant + thread_offset`. So `key < stop` is tested as
@@ -87,7 +90,7 @@ def _hide(origin: jax.Array, layout: Any, mask: Mask, logits: jax.Array) -> jax.
             bits = spread(layout, _bits_from(drafts.hidden, origin + first - drafts.first), logits)
             word = jnp.where(constant() >= first, bits, word)
         tests.append((word >> (columns & _THREAD_BITS)) >> (constant() & (WORD_BITS - 1)) & 1 == 0)
-    return jnp.where(functools.reduce(operator.and_, tests), logits, -jnp.inf)
+    return jnp.where(functools.reduce(operator.and_, tests), logits, fill)
 
 
 def _bits_from(words: tuple[jax.Array, ...], first: jax.Array) -> jax.Array:

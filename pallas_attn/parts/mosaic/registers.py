@@ -16,13 +16,15 @@ PER_ROW = WGMMA.reduce(1)  # One number for each row of a WGMMA array.
 # WGMMA's rows, with eight neighbouring columns per thread: 16 bytes of a 16-bit array.
 WIDE = plgpu.Layout.WGMMA_UPCAST_4X
 
-# The same with sixteen: 16 bytes of a quantised array.
-WIDEST = plgpu.Layout.TILED(
-    plgpu.Tiling(((64, 64), (16, 64), (8, 64), (16,))),
-    warp_dims=(-7,),
-    lane_dims=(-3, -2),
-    vector_dim=-1,
-)
+
+def _with_columns(count: int) -> Any:
+    tiles = ((64, 4 * count), (16, 4 * count), (8, 4 * count), (count,))
+    return plgpu.Layout.TILED(plgpu.Tiling(tiles), (-7,), (-3, -2), vector_dim=-1)
+
+
+# The same for 16 bytes of a float32 array, and of a quantised one.
+BY_FOUR = _with_columns(4)
+WIDEST = _with_columns(16)
 
 SCALAR = plgpu.Layout.WG_SPLAT(())
 

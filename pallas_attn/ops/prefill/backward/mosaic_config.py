@@ -66,19 +66,18 @@ class MosaicBackwardConfig:
         return math.lcm(self.block_q, self.dkv.tile), math.lcm(self.block_kv, self.dq.tile)
 
 
+_SHORT_TILES = PassConfig(tile=64, num_stages=4)
+
+# On 8192 tokens, a third consumer gains 10% of the kernel at head size 64, and 2% at 128.
+_THREE_CONSUMERS = dataclasses.replace(
+    _SHORT_TILES, num_consumers=3, registers=Registers(consumer=160, producer=32)
+)
+
 # By head size. Beyond 128, dK and dV do not fit one warpgroup's registers beside the scores.
 _CONFIGS = {
-    64: MosaicBackwardConfig(
-        dq=PassConfig(tile=128, num_stages=4), dkv=PassConfig(tile=128, num_stages=4)
-    ),
-    128: MosaicBackwardConfig(
-        dq=PassConfig(tile=128, num_stages=2), dkv=PassConfig(tile=64, num_stages=4)
-    ),
-    192: MosaicBackwardConfig(
-        dq=PassConfig(tile=64, num_stages=3),
-        dkv=PassConfig(tile=64, num_stages=4),
-        shares_keys=True,
-    ),
+    64: MosaicBackwardConfig(dq=_THREE_CONSUMERS, dkv=PassConfig(tile=128, num_stages=4)),
+    128: MosaicBackwardConfig(dq=_THREE_CONSUMERS, dkv=_SHORT_TILES),
+    192: MosaicBackwardConfig(dq=PassConfig(tile=64, num_stages=3), dkv=_SHORT_TILES, shares_keys=True),
     256: MosaicBackwardConfig(
         dq=PassConfig(tile=64, num_stages=2),
         dkv=PassConfig(tile=64, num_stages=2),
@@ -101,9 +100,8 @@ def unsupported(options: Options) -> str | None:
 def choose(options: Options, saved: Saved) -> MosaicBackwardConfig:
     """Returns the config of a call. Blocks of keys are split if they are too few for the SMs."""
     config = _CONFIGS[options.spec.head_dim]
-    if options.soft_cap is not None:  # Its two formulas need the registers.
-        dq, dkv = (dataclasses.replace(x, tile=64) for x in (config.dq, config.dkv))
-        config = dataclasses.replace(config, dq=dq, dkv=dkv)
+    if options.soft_cap and not config.shares_keys:  # The cap's two formulas need registers.
+        config = MosaicBackwardConfig(dq=_SHORT_TILES, dkv=_SHORT_TILES)
     num_keys, num_kv_heads, _ = saved.k.shape
     items = ceil_div(num_keys, config.block_kv) * num_kv_heads
     tiles = saved.lse.size // num_kv_heads // config.dkv.tile

@@ -88,13 +88,16 @@ class BackwardCta:
     def _weights(
         self, scores: jax.Array, scale: Any, offset: jax.Array, hide: Callable[..., jax.Array]
     ) -> tuple[jax.Array, jax.Array]:
-        """Returns P, and P times the cap's slope. `hide` gives hidden keys an exponent of -inf."""
+        """Returns P, and P times the cap's slope. `hide` gives hidden keys a weight of 0.
+
+        It is a branch. ptxas would hoist the wait for dP above exponentials that came after it.
+        """
         cap = self.options.soft_cap
         if cap is None:
-            weights = jnp.exp2(hide(scores * (scale * LOG2E) + offset))
+            weights = hide(jnp.exp2(scores * (scale * LOG2E) + offset))
             return weights, weights
         logits = softmax.cap_logits(scores * scale, cap, capped)
-        weights = jnp.exp2(hide(logits * LOG2E + offset))
+        weights = hide(jnp.exp2(logits * LOG2E + offset))
         return weights, weights * cap_slope(logits, cap)
 
     def _finished(self, acc: jax.Array, factor: Any, turn: Turn) -> jax.Array:

@@ -148,13 +148,13 @@ class DkvCta(BackwardCta):
         def per_query(stages: Any, like: jax.Array) -> jax.Array:
             return load_per_column(WGMMA, stages.at[stage], like)
 
-        def hide(exponents: jax.Array) -> jax.Array:
+        def hide(weights: jax.Array) -> jax.Array:
             def of_edge() -> jax.Array:
-                keys = origin + registers.iota(exponents.shape, 0, WGMMA)
-                start, stop = (per_query(x, exponents) for x in (buffers.start, buffers.stop))
-                return jnp.where(within(keys, start, stop), exponents, -jnp.inf)
+                keys = origin + registers.iota(weights.shape, 0, WGMMA)
+                start, stop = (per_query(x, weights) for x in (buffers.start, buffers.stop))
+                return jnp.where(within(keys, start, stop), weights, 0.0)
 
-            return lax.cond(needs_mask, of_edge, lambda: exponents)
+            return lax.cond(needs_mask, of_edge, lambda: weights)
 
         def weigh(scores: jax.Array) -> tuple[jax.Array, jax.Array]:
             return self._weights(scores, scale, per_query(buffers.offset, scores), hide)

@@ -95,7 +95,7 @@ class DqCta(BackwardCta):
         places = block * WGMMA_M + registers.iota((WGMMA_M,), 0, PER_ROW)
         ranges = runs.read_mask(self.plan_gmem.ranges, places, PER_ROW, interpret=self._interpret)
         start_gmem, stop_gmem, _ = self.plan_gmem.unmasked
-        mask = RangeMask(ranges, (start_gmem[block], stop_gmem[block]))
+        mask = RangeMask(ranges, (start_gmem[block], stop_gmem[block]), hidden=0.0)
         offset, deltas = self._stage_rows(turn, block, places, is_live=ranges.stop > 0)
         scale = self._read_scale()
 
