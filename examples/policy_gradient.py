@@ -92,7 +92,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     plain, weights, tokenizer = checkpoint.from_arguments(args)
     prompts = [tokenizer.chat(checkpoint.SYSTEM, prompt) for prompt in args.prompts]
 
-    print(f"Log-probabilities that the sampler and the trainer share, on {jax.devices()[0].device_kind}:")
+    device = jax.devices()[0].device_kind
+    print(f"Log-probabilities that the sampler and the trainer share, on {device}:")
     for name, setting in SETTINGS.items():
         config = dataclasses.replace(plain, **setting)
         episodes = collect(config, weights, prompts, args.max_new_tokens, args.samples)

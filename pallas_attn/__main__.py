@@ -19,7 +19,7 @@ import numpy as np
 
 import pallas_attn as pa
 from pallas_attn.core import backends
-from pallas_attn.self_check import attention, hybrid, sparse
+from pallas_attn.self_check import attention, hybrid, sparse, training
 from pallas_attn.self_check.check import Check
 
 
@@ -27,6 +27,7 @@ def _checks() -> Iterator[Check]:
     yield from attention.checks()
     yield from sparse.checks()
     yield from hybrid.checks()
+    yield from training.checks()
 
 
 def _error(got: Any, want: np.ndarray) -> float:

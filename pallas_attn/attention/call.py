@@ -141,7 +141,9 @@ def run(
     Reshaping behind the boundary keeps an eager call to one program.
     """
     program = function, static, operands.q.shape
-    return boundary.call(_reshaping, program, operands._replace(q=q), *others, train_with=_TRAIN_WITH)
+    return boundary.call(
+        _reshaping, program, operands._replace(q=q), *others, train_with=_TRAIN_WITH
+    )
 
 
 def _reshaping(program: Any, operands: Operands, *others: Any) -> tuple[jax.Array, Any]:

@@ -1,4 +1,4 @@
-"""Any boolean mask: its rows as ranges of keys, and attention in plain XLA for those that are not."""
+"""Any boolean mask: its rows as ranges of keys, and attention in XLA for those that are not."""
 
 import functools
 import math

@@ -25,7 +25,8 @@ NAMES: dict[Part, dict[str, str]] = {
             Layout.WGMMA_TRANSPOSED Layout.WGMMA_UPCAST_4X Layout.WG_SPLAT LoweringSemantics.Lane
             RefType Replicated SMEM ShapeDtypeStruct SwizzleTransform Tiling
             TilingTransform barrier_arrive barrier_wait broadcasted_iota:layout commit_smem
-            copy_gmem_to_smem inline_mgpu:arg_types:return_type
+            copy_gmem_to_smem copy_smem_to_gmem wait_smem_to_gmem:wait_read_only
+            inline_mgpu:arg_types:return_type
             kernel:compiler_params:grid:grid_names:interpret:kernel_name
             kernel:num_threads:out_type:scratch_types:thread_name
             layout_cast load:layout:optimized set_max_registers:action warp_map wgmma

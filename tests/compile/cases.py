@@ -15,6 +15,7 @@ from pallas_attn.parts.mosaic.config import HEAD_DIMS, HEAD_SIZES, LATENT_SIZES
 from tests.support.call_shapes import (
     DS_MLA,
     append,
+    backward,
     config_of,
     conv,
     decode,
@@ -200,6 +201,9 @@ SINGLE_LAUNCHES = {
     "conv, packed, float32": conv(8, (8192,), 12288, dtype=FP32),
 }
 
+# The bytes that a kernel may spill. This one folds a segment with two outputs in its registers.
+SPILLS = {"invariant prefill, D 128": 128}
+
 # What no config tells apart: where keys come from, schedules, and what XLA does around a kernel.
 _OTHER_PATHS = {
     "decode, stacked": _stacked(*decode(8, 1, (64, 8), 64, 16, BF16, BF16), sinks=True),
@@ -238,6 +242,11 @@ _OTHER_PATHS = {
     "key_ranges, decode, int8": masked(decode(48, 1, (40, 8), 128, 16, BF16, INT8)),
     "tree of 64": masked(decode(48, 64, (32, 8), 128, 16, BF16, BF16, **extras(32)), tree=True),
     "tree of 4, e5m2": masked(decode(48, 4, (32, 8), 128, 16, BF16, E5M2), tree=True),
+    **{f"backward, D {size}": backward(prefill(4096, (32, 8), size)) for size in _HEAD_DIMS[:4]},
+    "backward, every option": backward(prefill(1000, (8, 1), 128, **extras(8))),
+    "invariant decode": decode(4, 1, (32, 8), 128, 16, BF16, BF16, invariant=True),
+    "invariant prefill, D 64": prefill(4096, (32, 4), 64, invariant=True),
+    "invariant prefill, D 128": prefill(4096, (32, 8), 128, invariant=True),
     "merge": merge(3, 8192, 32, 128),
     "merge, 512": merge(3, 8192, 32, 512),
     "KDA, stacked": _stacked(*kda(1, 1, (128, 128), "vk", FP32)),
@@ -271,6 +280,7 @@ TRITON = {
     "paged prefill, FP8, D 128": paged_prefill((32, 8), 128, 16, BF16, FP8),
     "paged prefill, D 96, vectorized": paged_prefill((32, 8), 96, 16, BF16, BF16, "vectorized"),
     "decode, vectorized, large pages": decode(1, 1, (8, 2), 128, 64, BF16, BF16, "vectorized"),
+    "invariant decode": decode(64, 1, (32, 8), 128, 16, BF16, BF16, invariant=True),
     "latent chunks": paged_prefill((16, 1), (576, 512), 64, BF16, BF16, **_LATENT),
     "merge": merge(3, 8192, 32, 80),
     "KDA": kda(32, 4, (128, 128), "vk", FP32),

@@ -64,9 +64,11 @@ def compile_with_log(lowered):
         return compiled, log.read()
 
 
-def faults_in(log):
+def faults_in(log, may_spill=0):
     """Returns the lines of a ptxas log that report lost performance."""
-    return re.findall(r".*(?:\b[1-9]\d* bytes spill|Potential Performance Loss).*", log)
+    spills = re.finditer(r".*\b(\d+) bytes spill stores.*", log)
+    too_many = [found[0] for found in spills if int(found[1]) > may_spill]
+    return too_many + re.findall(r".*Potential Performance Loss.*", log)
 
 
 def fused_in_place_kernels(hlo):
@@ -100,12 +102,12 @@ def lower(function, args, backend, donated):
         return program.lower(*args)
 
 
-def check(function, args, *, backend="mosaic", single_launch=False):
+def check(function, args, *, backend="mosaic", single_launch=False, may_spill=0):
     """Compiles a call. Returns each kernel's registers, and the faults."""
     compiled, log = compile_with_log(lower(function, args, backend, 0 if single_launch else None))
     hlo = compiled.as_text()
     registers = re.findall(r"Used (\d+) registers", log)
-    faults = faults_in(log) + fused_in_place_kernels(hlo)
+    faults = faults_in(log, may_spill) + fused_in_place_kernels(hlo)
     return registers, faults + (other_work(hlo) if single_launch else [])
 
 
@@ -167,7 +169,11 @@ def main():
 
     failed = False
     for name, call in list(calls.items())[args.part]:
-        registers, faults = check(*call, single_launch=name in cases.SINGLE_LAUNCHES)
+        limits = {
+            "single_launch": name in cases.SINGLE_LAUNCHES,
+            "may_spill": cases.SPILLS.get(name, 0),
+        }
+        registers, faults = check(*call, **limits)
         faults += [] if registers else ["ptxas left no log"]
         row = f"JAX {jax.__version__}, {name}: {' and '.join(registers)} registers"
         print(row, *faults, sep="\n  ", flush=True)

@@ -13,6 +13,8 @@ from tests.conv.problems import make_conv
 from tests.decode import sharing_cases, sparse_cases
 from tests.decode.cases import CASES
 from tests.decode.sparse_problems import make_sparse
+from tests.gradients import cases as gradient_cases
+from tests.gradients.problems import make_backward
 from tests.kda import cases as kda_cases
 from tests.kda.problems import make_decode, make_prompts
 from tests.latent import cases as latent_cases
@@ -54,6 +56,13 @@ def test_prefill_lowers(name):
     problem, call = PREFILL[name]
     problem = make_prefill(**problem)
     assert "@mosaic_gpu" in lower_for_hopper(problem.function(None, **call), problem.arguments)
+
+
+@pytest.mark.parametrize("name", ["packed_window", "capped"])
+def test_backward_pass_lowers(name):
+    problem, call = gradient_cases.CASES[name]
+    problem = make_backward(**problem)
+    assert "prefill_dkv" in lower_for_hopper(problem.function(None, **call), *problem.arguments)
 
 
 @pytest.mark.parametrize("name", ["prefill_islands", "tree_across_tiles"])

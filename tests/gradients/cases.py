@@ -22,7 +22,7 @@ CASES = {
         call={"scale": -0.2},
     ),
     "packed": case("packed", [3, 67, 1, 0, 140], heads=(2, 2), head_dim=128),
-    "window_256": case("packed", [(12, 150), (5, 7)], heads=(6, 1), head_dim=256, window=70),
+    "packed_window": case("packed", [(12, 150), (5, 7)], heads=(6, 1), head_dim=256, window=70),
     "both_sides": case("dense", [200], heads=(1, 1), causal=False, window=30),
     "keys_of_192": case("packed", [70, 9], heads=(2, 2), head_dim=192, value_dim=128),
     "capped": case("dense", [(30, 140)], call={"soft_cap": 3.0, "scale": np.array(0.2, FP32)}),

@@ -17,7 +17,7 @@ from tests.support.problems import BF16, FP32
 
 pytestmark = pytest.mark.filterwarnings("ignore::pallas_attn.FallbackWarning")
 
-_SLOW = ()
+_SLOW = CASES.keys() - {"both_sides", "capped", "packed_window"}
 
 
 @leaving_mosaic_to_gpu(CASES, *_SLOW)
@@ -60,7 +60,9 @@ def assert_slopes(function, primals, cotangents, gradients):
     rng = np.random.default_rng(0)
     for i, gradient in enumerate(gradients):
         step = 1e-6 * rng.standard_normal(gradient.shape)
-        above, below = (function(*primals[:i], primals[i] + x, *primals[i + 1 :]) for x in (step, -step))
+        above, below = (
+            function(*primals[:i], primals[i] + x, *primals[i + 1 :]) for x in (step, -step)
+        )
         pairs = zip(above, below, cotangents, strict=True)
         change = sum(((a - b) * cotangent).sum() for a, b, cotangent in pairs) / 2
         np.testing.assert_allclose((gradient * step).sum(), change, rtol=1e-6)
@@ -69,7 +71,9 @@ def assert_slopes(function, primals, cotangents, gradients):
 @pytest.mark.parametrize("soft_cap", [None, 1.5])
 def test_the_oracle_of_attention_has_its_slopes(soft_cap):
     normal = np.random.default_rng(0).standard_normal
-    q, k, v, sinks, d_out, d_lse = map(normal, [(5, 4, 8), (7, 2, 8), (7, 2, 3), 4, (5, 4, 3), (5, 4)])
+    q, k, v, sinks, d_out, d_lse = map(
+        normal, [(5, 4, 8), (7, 2, 8), (7, 2, 3), 4, (5, 4, 3), (5, 4)]
+    )
     visible = np.tri(5, 7, -1, bool)
     options = {"scale": 0.7, "soft_cap": soft_cap}
 
@@ -82,4 +86,6 @@ def test_the_oracle_of_attention_has_its_slopes(soft_cap):
 
 def test_the_oracle_of_a_merge_has_its_slopes():
     arrays = [*map(np.random.default_rng(0).standard_normal, [(3, 5, 8), (3, 5), (5, 8), 5])]
-    assert_slopes(reference.merge_states, arrays[:2], arrays[2:], reference.merge_gradients(*arrays))
+    assert_slopes(
+        reference.merge_states, arrays[:2], arrays[2:], reference.merge_gradients(*arrays)
+    )

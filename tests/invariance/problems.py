@@ -91,7 +91,9 @@ class Sequences:
 
         def pool(parts):
             whole = [_within(x, 0, n * page_size) for x, n in zip(parts, pages, strict=True)]
-            return np.concatenate(whole).reshape(-1, page_size, *parts[0].shape[1:])[order.argsort()]
+            return np.concatenate(whole).reshape(-1, page_size, *parts[0].shape[1:])[
+                order.argsort()
+            ]
 
         pools = reference.to_layout(pool(self.k), pool(self.v), layout)
         return pa.PagedKVCache(*jax.device_put(pools), layout=layout), table
@@ -102,7 +104,9 @@ class Sequences:
         stops = self._stops(rng, ids, least=1)
         counts = np.minimum(rng.choice([1, *rng.integers(tokens // size, size=3)], size), stops)
         runs = [np.arange(stop - count, stop) for stop, count in zip(stops, counts, strict=True)]
-        q = _within(np.concatenate([self.q[b][x] for b, x in zip(ids, runs, strict=True)]), 0, tokens)
+        q = _within(
+            np.concatenate([self.q[b][x] for b, x in zip(ids, runs, strict=True)]), 0, tokens
+        )
         positions = np.resize(np.concatenate(runs), tokens)
         offsets = _offsets(counts)
         arrays = q, cache, table[ids], stops, offsets
@@ -150,6 +154,9 @@ def make_sequences(
     def normal(count, size):
         return [rng.standard_normal((n, count, size), np.float32) for n in lens]
 
-    q = [x * rng.choice([2, 2, 30, 2000] if huge else [2], (*x.shape[:2], 1)) for x in normal(heads[0], sizes[0])]
+    q = [
+        x * rng.choice([2, 2, 30, 2000] if huge else [2], (*x.shape[:2], 1))
+        for x in normal(heads[0], sizes[0])
+    ]
     arrays = q, normal(heads[1], sizes[0]), normal(heads[1], sizes[1])
     return Sequences(*([x.astype(dtype) for x in parts] for parts in arrays), chunk, options)

@@ -224,16 +224,14 @@ def test_value_checks_follow_each_request_of_a_prefill():
         pa.check_page_table(CACHE, table, lens, cu_q_lens=[0, 6, 6], window=10)
 
 
-def test_grad_says_that_the_library_is_for_inference():
-    for function in (
-        lambda x: decode(Q + x.astype(BF16)),
-        lambda x: packed(Q + x.astype(BF16)),
-        lambda x: paged(Q + x.astype(BF16)),
-        lambda x: sparse(Q + x.astype(BF16)),
-        lambda x: pa.append_kv(CACHE, NEW.astype(FP32) + x, NEW, [0]).k,
-        lambda x: pa.merge_states(Q, jnp.zeros((2, 4)) + x)[1],
+def test_grad_of_a_paged_function_says_what_to_train_with():
+    for function, advice in (
+        (lambda x: decode(Q + x.astype(BF16)), "pallas_attn.prefill"),
+        (lambda x: paged(Q + x.astype(BF16)), "pallas_attn.prefill"),
+        (lambda x: sparse(Q + x.astype(BF16)), "pallas_attn.prefill"),
+        (lambda x: pa.append_kv(CACHE, NEW.astype(FP32) + x, NEW, [0]).k, "train with"),
     ):
-        with pytest.raises(NotImplementedError, match="for inference") as caught:
+        with pytest.raises(NotImplementedError, match=f"for inference.*{advice}") as caught:
             jax.grad(lambda x, function=function: function(x).astype(FP32).sum())(ONE)
         assert isinstance(caught.value, ValueError)
 

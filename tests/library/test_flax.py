@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_attn.compat import flax, flax_attention
+from pallas_attn.compat import flax_attention, mask_rows
 from tests.support.machine import compiled_backends
 from tests.support.problems import BF16, FP32, as_float
 
@@ -64,6 +64,29 @@ def test_masks_match_flax(backend):
         )
 
 
+@compiled_backends
+@pytest.mark.filterwarnings("ignore::pallas_attn.FallbackWarning")
+def test_gradients_match_flax_whatever_is_dead(backend, monkeypatch):
+    """Rows with gaps go in blocks of 7, of which the last overlaps."""
+    monkeypatch.setattr(mask_rows, "_ELEMENTS_AT_ONCE", 7 * 3 * 2 * S)
+    arrays = [heads(seed, 3, S) for seed in range(4)]
+
+    @jax.jit(static_argnums=0)
+    def gradients(attend, mask, q, k, v, d_out):
+        return jax.vjp(functools.partial(attend, mask=mask), q, k, v)[1](d_out)
+
+    ours = functools.partial(flax_attention, backend=backend)
+    for name, mask in MASKS.items():
+        rows, keys = (mask.any(axis=x)[:, 0, :, None, None] for x in (3, 2))
+        pairs = list(zip((rows, keys, keys, rows), map(np.float32, arrays), strict=True))
+        wanted = gradients(linen.dot_product_attention, mask, *(live * x for live, x in pairs))
+        with jax.default_matmul_precision(None):
+            found = gradients(ours, mask, *(np.where(*x, np.nan).astype(BF16) for x in pairs))
+        for got, want in zip(found, wanted, strict=True):
+            limit = 2**-7 * np.abs(want).max()
+            np.testing.assert_allclose(as_float(got), want, atol=limit, err_msg=name)
+
+
 @pytest.mark.parametrize(("batch", "q_len"), [((), S), ((2, 2), 7)])
 def test_is_causal_aligns_as_in_flax(batch, q_len):
     q, k = heads(0, *batch, q_len).astype(FP32), heads(1, *batch, S).astype(FP32)
@@ -97,14 +120,17 @@ def test_linen_module_decodes_as_with_its_own_attention():
     np.testing.assert_allclose(decode(ours), decode(own), atol=1e-5)
 
 
-def test_nnx_module_with_grouped_queries():
+def test_nnx_module_with_grouped_queries_and_its_gradient():
     @jax.jit(static_argnums=0)
     def run(attention_fn):
         shape = {"num_heads": 2, "num_kv_heads": 1, "in_features": 128, "dropout_rate": 0.5}
         module = nnx.MultiHeadAttention(**shape, attention_fn=attention_fn, rngs=nnx.Rngs(0))
-        return module(X, decode=False, deterministic=True, is_causal=True)
+        layer = functools.partial(module, decode=False, deterministic=True, is_causal=True)
+        out, pull_back = jax.vjp(layer, X)
+        return out, *pull_back(X)
 
-    np.testing.assert_allclose(run(OURS), run(nnx.dot_product_attention), atol=1e-5)
+    for got, want in zip(run(OURS), run(nnx.dot_product_attention), strict=True):
+        np.testing.assert_allclose(got, want, atol=1e-5)
 
 
 @compiled_backends
@@ -120,7 +146,7 @@ def test_packed_segments_under_jit(backend):
 
 def test_a_mask_for_each_head_in_several_steps_and_batch_axes(monkeypatch):
     """Rows 9 to 30 differ between the heads. The slower path takes them four at a time."""
-    monkeypatch.setattr(flax, "_ELEMENTS_AT_ONCE", 4 * (4 * 2 * S))
+    monkeypatch.setattr(mask_rows, "_ELEMENTS_AT_ONCE", 4 * (4 * 2 * S))
     q, k, v = (heads(seed, 2, 2, S).astype(FP32) for seed in range(3))
     mask = np.tile(CAUSAL, (2, 1, 2, 1, 1))
     mask[1, 0, 1, 9:31, :5] = False
@@ -132,7 +158,7 @@ def test_a_mask_for_each_head_in_several_steps_and_batch_axes(monkeypatch):
 
 def test_one_range_for_each_row_stays_in_the_kernel():
     mask = np.eye(S, dtype=bool)
-    rows = flax._MaskRows(jnp.asarray(mask[None]), (), S, is_causal=False)
+    rows = mask_rows.MaskRows(jnp.asarray(mask[None]), (), S, is_causal=False)
     assert [x.tolist() for x in rows.ranges(S)] == [
         [[*range(S)]],
         [[*range(1, S + 1)]],

@@ -11,7 +11,18 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from examples import checkpoint, dsa, generate, hybrid, hybrid_stack, llama, pages, qwen3_5, serve
+from examples import (
+    checkpoint,
+    dsa,
+    generate,
+    hybrid,
+    hybrid_stack,
+    llama,
+    pages,
+    policy_gradient,
+    qwen3_5,
+    serve,
+)
 from examples.engine import Engine, Request
 from reference.judge import assert_close
 from tests.support import models
@@ -200,6 +211,23 @@ def test_smollm2s_samples_agree_with_scoring_each_alone(smollm2):
     groups = generate.rollout(config, weights, prompts, 12, samples=4)
     assert len({tuple(sample.tokens) for sample in groups[1]}) > 1
     assert_scored_alike(config, weights, prompts, groups)
+
+
+def test_the_trainer_has_the_samplers_bits_and_its_step_raises_the_objective():
+    config = dataclasses.replace(TINY, invariant=True, block_rows=16)
+    weights = llama.random_weights(config)
+    episodes = policy_gradient.collect(config, weights, [[5] * 13, list(range(32))], 20, samples=3)
+    stepped, before, logprobs = policy_gradient.train(config, weights, episodes, 0.1)
+    np.testing.assert_array_equal(logprobs, episodes.logprobs)
+    assert len(np.unique(logprobs)) > 100
+    assert policy_gradient.train(config, stepped, episodes, 0.1)[1] > before + 0.01
+
+
+@pytest.mark.gpu
+def test_policy_gradient_example_counts_equal_bits(monkeypatch, capsys):
+    monkeypatch.setattr(llama, "Config", lambda: TINY)
+    policy_gradient.main(["--random-weights", "--max-new-tokens", "5"])
+    assert "rows too: 80 of 80, at most 0 apart" in capsys.readouterr().out
 
 
 def assert_updates_in_place(lowered, pools):

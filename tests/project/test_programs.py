@@ -13,7 +13,7 @@ import pytest
 import pallas_attn as pa
 from pallas_attn import __main__ as self_check
 from pallas_attn.core import backends, in_place
-from pallas_attn.self_check import attention, hybrid, sparse
+from pallas_attn.self_check import attention, hybrid, sparse, training
 from scripts import make_venv
 from tests.support.machine import BACKENDS, H100, ON_GPU
 
@@ -21,12 +21,14 @@ from tests.support.machine import BACKENDS, H100, ON_GPU
 @pytest.mark.timeout(600)  # On a GPU it compiles 50 programs, beside the other workers.
 def test_self_check_passes(monkeypatch, capsys):
     """The interpreters have time for the first few rows."""
-    for family, count in () if ON_GPU else ((attention, 3), (hybrid, 2), (sparse, 0)):
+    for family, count in (
+        () if ON_GPU else ((attention, 3), (hybrid, 2), (sparse, 0), (training, 0))
+    ):
         first = itertools.islice(family.checks(), count)
         monkeypatch.setattr(family, "checks", lambda first=first: first)
     assert self_check.main([] if ON_GPU else ["--full"]) == 0
     rows = [line for line in capsys.readouterr().out.splitlines() if line.endswith(" ok")]
-    assert len(rows) == (2 + 30 * len(BACKENDS) if ON_GPU else 1 + 4 * len(BACKENDS))
+    assert len(rows) == (2 + 32 * len(BACKENDS) if ON_GPU else 1 + 4 * len(BACKENDS))
 
 
 @pytest.mark.skipif(ON_GPU, reason="A GPU runs every row")
@@ -34,13 +36,13 @@ def test_self_check_interprets_nothing_unless_asked(monkeypatch, capsys):
     rows = []
     monkeypatch.setattr(self_check, "_report", lambda _, backend, *x, **kw: rows.append(backend))
     self_check.main([])
-    assert rows == ["xla"] * 32
+    assert rows == ["xla"] * 34
     assert "--full" in capsys.readouterr().out
 
 
 def test_self_check_notices_a_wrong_result(monkeypatch, capsys):
-    """One row meets each of the five faults, and the other four meet none."""
-    rows = {attention: (0, 1, 2, 4), hybrid: (1, 4)}
+    """One row meets each of the six faults, and the other five meet none."""
+    rows = {attention: (0, 1, 2, 4), hybrid: (1, 4), training: (0, 1)}
     for family, numbers in rows.items():
         kept = itertools.compress(family.checks(), [i in numbers for i in range(5)])
         monkeypatch.setattr(family, "checks", lambda kept=kept: kept)
@@ -60,7 +62,7 @@ def test_self_check_notices_a_wrong_result(monkeypatch, capsys):
     monkeypatch.setattr(pa, "causal_conv", lambda x, w, *rest, **kw: conv(x, -w, *rest, **kw))
     monkeypatch.setattr(backends, "unavailable", lambda *_: "it is switched off")
     assert self_check.main([]) == 1
-    assert "5 checks FAILED" in capsys.readouterr().out
+    assert "6 checks FAILED" in capsys.readouterr().out
 
 
 def test_self_check_reaches_every_launch_that_writes_in_place(kernel, monkeypatch):

@@ -172,6 +172,17 @@ def masked(call, *, tree=False):
     return step, (q, mask, *args)
 
 
+def backward(call):
+    """`prefill`, and the gradients of its q, k and v."""
+    function, args = call
+
+    def step(*primals, backend=None):
+        results, pull_back = jax.vjp(functools.partial(function, backend=backend), *primals)
+        return pull_back(results)
+
+    return step, args
+
+
 def extras(num_q_heads):
     return {"window": 4096, "soft_cap": 50.0, "sinks": jnp.zeros(num_q_heads), "return_lse": True}
 

@@ -119,7 +119,9 @@ def unsupported(options: Options, operands: Operands) -> str | None:
     if reason is None and options.invariant:
         most_keys = splitting.most_keys_in_splits(options, operands, SEGMENT_KEYS)
         if splitting.max_keys(options, operands) > most_keys:
-            return f"with invariant=True these queries need a page_table of up to {most_keys} tokens"
+            return (
+                f"with invariant=True these queries need a page_table of up to {most_keys} tokens"
+            )
     return reason
 
 

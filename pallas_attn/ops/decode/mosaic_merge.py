@@ -72,7 +72,9 @@ def _narrow_patches(
     if isinstance(schedule, SplitKV) and schedule.split_size and not options.invariant:
         block_rows = 1  # The order of the sums must not depend on the batch.
     return _Patches(
-        tiers=((schedule.split_bound, RowBlock(block_rows, value_dim, in_order=options.invariant)),),
+        tiers=(
+            (schedule.split_bound, RowBlock(block_rows, value_dim, in_order=options.invariant)),
+        ),
         one_row=RowBlock(1, value_dim),
         least_peers=block_rows,
         ctas_per_job=rows // block_rows,

@@ -53,7 +53,9 @@ def dense_gradients(
     target = backends.current_target()
     options = Options(spec, target, None, spec.head_dim**-0.5, soft_cap=None, return_lse=False)
     reasons = backends.ask(RULES, options, Operands(q, Pools(k, v), None, (), None, None))
-    choices = Choices(backends.choose("prefill", backend, target, reasons), backend, options, causal)
+    choices = Choices(
+        backends.choose("prefill", backend, target, reasons), backend, options, causal
+    )
     fixed = Fixed(Lengths(), key_ranges and Mask(*key_ranges), scale=None)
     return _backward(choices, Primals(q, k, v, None), fixed, results, d_out)[:3]
 

@@ -42,7 +42,9 @@ class SegmentedCta(PrefillCta):
         def one(part: jax.Array, number: jax.Array) -> jax.Array:
             first = jnp.maximum(part * each - skipped, 0)
             stop = jnp.minimum((part + 1) * each - skipped, split.num_tiles)
-            segment = split._replace(first_key=split.first_key + first * size, num_tiles=stop - first)
+            segment = split._replace(
+                first_key=split.first_key + first * size, num_tiles=stop - first
+            )
             return hand_on(number, segment._replace(part=part, parts=parts), step + first)
 
         return lax.fori_loop(0, parts, one, number)

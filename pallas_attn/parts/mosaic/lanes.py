@@ -101,8 +101,7 @@ def _reduce_in_warp(operation: str, x: jax.Array) -> jax.Array:
     @plgpu.inline_mgpu(arg_types=(ACROSS_LANES,), return_type=scalar)
     def reduce(_: Any, x: Any) -> Any:
         (own,) = own_rows(x)
-        instruction = f"redux.sync.{operation}.s32 $0, $1, 0xffffffff;"
-        found = llvm.inline_asm(own.type, [own], instruction, "=r,r", has_side_effects=True)
+        found = _on_lanes(f"redux.sync.{operation}.s32 $0, $1, 0xffffffff;", own)
         return mgpu.FragmentedArray.splat(found, (), is_signed=True)
 
     return reduce(x)

@@ -27,7 +27,9 @@ def gradients(
 
     def flat(tree: Any) -> Any:
         tokens = q.ndim - 2
-        return jax.tree.map(lambda x: x.reshape(math.prod(x.shape[:tokens]), *x.shape[tokens:]), tree)
+        return jax.tree.map(
+            lambda x: x.reshape(math.prod(x.shape[:tokens]), *x.shape[tokens:]), tree
+        )
 
     saved = Saved(*flat((q, k, v)), fixed.scale, *flat((fixed.mask, *results, *cotangents)))
     options = dataclasses.replace(choices.options, spec=describe(arguments.one_page_like(k, v)))

@@ -6,7 +6,7 @@ add to the same result, so the bits never depend on their timing. XLA first lays
 
 Grid: one persistent CTA on each SM. Blocks are dealt out to them, the longest first.
 
-Timeline: two consumers hold 64 queries or keys each, and share every tile of the other kind.
+Timeline: two or three consumers hold 64 queries or keys each, and share every tile of the other kind.
 
     dQ       producer   call Q, O, dO into L2, copy K0 V0 K1 V1 ...
              consumer   load Q, O, dO, store the line    S0 dP0  dZ0  dZ0 K0    S1 dP1 ...  store
@@ -14,11 +14,12 @@ Timeline: two consumers hold 64 queries or keys each, and share every tile of th
              consumer       S0 dP0  dZ0  dZ0 Q0  P0 dO0    S1 dP1 ...  store
 
 They meet at rings, whose writer signals `filled` and awaits `freed`. A consumer takes its
-exponentials while its dP runs, and the rest of its arithmetic beside the other's matmuls.
+exponentials while its dP runs, and the rest of its arithmetic beside the others' matmuls.
 
-Shared memory, of 227 KiB: what a CTA holds takes 32 to 128, and its tiles 96 to 160.
+Shared memory, of 227 KiB: what a CTA holds takes 32 to 128, and its tiles 64 to 160.
 
-Registers, of 512: 240 for each consumer, of which 192 hold sums and scores, and 24 for the producer.
+Registers, of 512: 240 for each of two consumers or 160 for each of three, and 24 or 32 for the
+producer. Sums and scores take 96 to 192 of a consumer's.
 """
 
 from typing import Any

@@ -10,6 +10,7 @@ from pallas_attn.parts.mosaic.config import HEAD_DIMS, WGMMA_M, Registers
 
 _MOST_SPLITS = 8
 _LEAST_SPLIT_TILES = 8
+_TWO_CONSUMERS = Registers(consumer=240, producer=24)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -26,7 +27,7 @@ class PassConfig:
     tile: int
     num_stages: int
     num_consumers: int = 2
-    registers: Registers = Registers(consumer=240, producer=24)
+    registers: Registers = _TWO_CONSUMERS
 
     def __post_init__(self) -> None:
         self.registers.check(self.num_consumers)
@@ -77,7 +78,9 @@ _THREE_CONSUMERS = dataclasses.replace(
 _CONFIGS = {
     64: MosaicBackwardConfig(dq=_THREE_CONSUMERS, dkv=PassConfig(tile=128, num_stages=4)),
     128: MosaicBackwardConfig(dq=_THREE_CONSUMERS, dkv=_SHORT_TILES),
-    192: MosaicBackwardConfig(dq=PassConfig(tile=64, num_stages=3), dkv=_SHORT_TILES, shares_keys=True),
+    192: MosaicBackwardConfig(
+        dq=PassConfig(tile=64, num_stages=3), dkv=_SHORT_TILES, shares_keys=True
+    ),
     256: MosaicBackwardConfig(
         dq=PassConfig(tile=64, num_stages=2),
         dkv=PassConfig(tile=64, num_stages=2),

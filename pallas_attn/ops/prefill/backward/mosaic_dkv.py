@@ -30,7 +30,7 @@ Sums = dict[Side, jax.Array]
 
 
 class DkvBuffers(NamedTuple):
-    """A ring of one stage for a turn's keys, and one for the stream. What follows each, shares it."""
+    """Two rings: a turn's keys, and the stream. The buffers after each share its barriers."""
 
     keys: Ring
     values: Any

@@ -80,7 +80,9 @@ class DqCta(BackwardCta):
         """Calls a turn's rows into L2, while the consumers end the one before."""
         layout = registers.vector_layout(WGMMA_M)
         for first in range(0, self.config.block_q, WGMMA_M):
-            places = turn.block * self.config.block_q + first + registers.iota((WGMMA_M,), 0, layout)
+            places = (
+                turn.block * self.config.block_q + first + registers.iota((WGMMA_M,), 0, layout)
+            )
             rows = self._rows(turn, places, layout)
             for ref in (self.saved_gmem.q, self.saved_gmem.out, self.saved_gmem.d_out):
                 prefetch_rows(ref, rows, layout, interpret=self._interpret)
@@ -118,7 +120,9 @@ class DqCta(BackwardCta):
         rows = jnp.maximum(self._rows(turn, places, PER_ROW), 0)
 
         def read(ref: Any, layout: Any) -> Any:
-            return None if ref is None else gather_rows(ref, rows, layout, interpret=self._interpret)
+            return (
+                None if ref is None else gather_rows(ref, rows, layout, interpret=self._interpret)
+            )
 
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
         plgpu.commit_smem()  # Every warp has finished with the last rows.

@@ -21,6 +21,7 @@ from pallas_attn.core.integers import cdiv, ceil_div, within
 from pallas_attn.ops.prefill.backward.call import Saved
 from pallas_attn.ops.prefill.backward.mosaic_config import MosaicBackwardConfig
 from pallas_attn.ops.prefill.requests import Lengths, PrefillBatch, Requests
+from pallas_attn.parts.mosaic.config import WGMMA_M
 
 
 class Items(NamedTuple):
@@ -53,7 +54,7 @@ class BackwardPlan(NamedTuple):
     dkv_items: Items
 
 
-class _Line(NamedTuple):
+class _Places(NamedTuple):
     """Arrays of `[blocks, 1]` or `[blocks, alignment]`, apart from `first`."""
 
     first: jax.Array  # Each request's first place.
@@ -98,7 +99,7 @@ def plan(
     return BackwardPlan(
         rows=row_numbers.ravel(),
         ranges=ranges,
-        unmasked=_seen_by_all(ranges, 64),
+        unmasked=_seen_by_all(ranges, WGMMA_M),
         keys=jnp.where(keys.exists, key_tokens * num_kv_heads, -1).ravel(),
         k=in_line(saved.k),
         v=in_line(saved.v),
@@ -123,7 +124,7 @@ def _take(requests: Requests, index: Any) -> Requests:
     return Requests(*(field[index] for field in requests))
 
 
-def _line_up(starts: jax.Array, total: int, alignment: int, is_dense: bool) -> _Line:
+def _line_up(starts: jax.Array, total: int, alignment: int, is_dense: bool) -> _Places:
     """Each request owns what lies up to the next one's start."""
     size = len(starts)
     if is_dense:
@@ -137,7 +138,7 @@ def _line_up(starts: jax.Array, total: int, alignment: int, is_dense: bool) -> _
         owner = (first_blocks[1:] <= blocks).sum(axis=1, keepdims=True)
     index = (blocks - first_blocks[owner]) * alignment + jnp.arange(alignment)
     exists = index < jnp.diff(starts, append=total)[owner]
-    return _Line(first_blocks * alignment, owner, index, exists)
+    return _Places(first_blocks * alignment, owner, index, exists)
 
 
 def _covered(ranges: Mask, size: int) -> jax.Array:
