@@ -22,6 +22,7 @@ from bench.tunix import RaggedStep
 
 _SMALL_HEADS: dict[str, Any] = {"heads": (32, 4), "head_dim": 64}
 _LLAMA: dict[str, Any] = {"heads": (32, 8), "head_dim": 128, "page_size": 16}
+_DENSE_LLAMA: dict[str, Any] = _LLAMA | {"page_size": None}
 _QWEN2: dict[str, Any] = {"heads": (28, 4), "head_dim": 128, "page_size": 16}
 _GPT_OSS: dict[str, Any] = {"heads": (64, 8), "head_dim": 64, "page_size": 16}
 _QWEN3_NEXT: dict[str, Any] = {"heads": (16, 2), "head_dim": 256, "page_size": 16}
@@ -419,11 +420,11 @@ _SPARSE += [
 
 
 def _training(size: int, tokens: int, **fields: Any) -> Training:
-    return Training(requests=((tokens, tokens),) * size, **_LLAMA | {"page_size": None} | fields)
+    return Training(requests=((tokens, tokens),) * size, **_DENSE_LLAMA | fields)
 
 
 def _invariant_prefill(tokens: int, keys: int, **fields: Any) -> InvariantPrefill:
-    return InvariantPrefill(requests=((tokens, keys),), **_LLAMA | {"page_size": None} | fields)
+    return InvariantPrefill(requests=((tokens, keys),), **_DENSE_LLAMA | fields)
 
 
 def _invariant_decode(*lens: int, **fields: Any) -> InvariantDecode:

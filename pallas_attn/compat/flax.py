@@ -148,8 +148,9 @@ def _attend(call: tuple[_Static, bool], primals: Any, mask: Any) -> list[jax.Arr
     batch = primals[0].shape[:-3]
     q, k, v = _with_one_batch_axis(batch, *primals)
     keywords, others = _split_mask(static, q, k, mask, batch)
+    keywords |= {"return_lse": return_lse, "backend": static.backend}
     with backends.tracing_for(static.target):
-        found = prefill(q, k, v, backend=static.backend, **keywords | {"return_lse": return_lse})
+        found = prefill(q, k, v, **keywords)
     out, *lse = found if return_lse else (found,)
     if others is not None:
         out = others.attend(out, q, k, v)

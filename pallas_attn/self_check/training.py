@@ -34,9 +34,10 @@ def checks() -> Iterator[Check]:
 def _share_equal(q: jax.Array, k: jax.Array, v: jax.Array, backend: Any) -> jax.Array:
     """Returns the share of the output, and of the log-sum-exp, on which the two agree."""
     options: Any = {"invariant": True, "return_lse": True, "backend": backend}
-    cache = pa.PagedKVCache(*(x.reshape(-1, _PAGE_SIZE, 1, _HEAD_DIM) for x in (k, v)))
+    pages = -1, _PAGE_SIZE, 1, _HEAD_DIM
+    cache = pa.PagedKVCache(k.reshape(pages), v.reshape(pages))
     table = np.arange(cache.num_pages)[None]
-    decoded = pa.paged_decode(q, cache, table, [_KEYS], **options)
+    decoded = pa.paged_decode(q, cache, table, np.array([_KEYS]), **options)
     pairs = zip(decoded, pa.prefill(q, k, v, **options), strict=True)
     return jnp.stack([(x == y).mean() for x, y in pairs])
 

@@ -7,7 +7,7 @@ are left for that sum: it waits in the worker's own partial result, which stays 
 
 import dataclasses
 import functools
-from typing import cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -62,9 +62,9 @@ class SegmentedCta(PrefillCta):
         lax.cond(split.part == split.parts - 1, finish, self._put_aside, total)
 
     @property
-    def _aside_gmem(self) -> State:
+    def _aside_gmem(self) -> list[Any]:
         own = lax.axis_index("worker"), pl.ds(self.block * WGMMA_M, WGMMA_M)
-        return State(*(ref.at[own] for ref in cast(State, self.results.partials)))
+        return [ref.at[own] for ref in cast(State, self.results.partials)]
 
     def _put_aside(self, state: State) -> None:
         rows = registers.iota((WGMMA_M,), 0, PER_ROW)

@@ -5,7 +5,7 @@ temporary memory is one block of scores, whatever the lengths.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -45,7 +45,7 @@ def prefill(
     if options.invariant:
         block_q, block_kv = xla.INVARIANT_TOKENS, xla.INVARIANT_KEYS
 
-    def attend(block: QueryBlock, results: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def attend(block: QueryBlock, results: Any) -> Any:
         request, rows, mask = block
 
         def slots_of(keys: jax.Array) -> jax.Array:
@@ -63,8 +63,7 @@ def prefill(
     fill = jnp.where(in_order, jnp.float32(0), jnp.nan)
     out = jnp.full((*q.shape[:2], spec.value_dim), fill, q.dtype)
     lse = jnp.full(q.shape[:2], fill - jnp.inf)
-    out, lse = for_each_block(batch, requests, operands.mask, block_q, attend, (out, lse))
-    return out, lse
+    return for_each_block(batch, requests, operands.mask, block_q, attend, (out, lse))
 
 
 def block_sizes(options: Options, batch: PrefillBatch, q: jax.Array) -> tuple[int, int]:

@@ -191,6 +191,7 @@ def prefetch_all(ref: Any, *, interpret: bool) -> None:
 
 
 def _prefetch_line(memref: Any, *byte_offsets: Any) -> None:
+    """Unlike `ptx.run`, it lets loads and stores move past it."""
     pointer = mgpu.utils.memref_ptr(memref)
     for offset in byte_offsets:
         pointer = mgpu.utils.getelementptr(pointer, [offset], ir.IntegerType.get_signless(8))

@@ -14,6 +14,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm
 
+from pallas_attn.parts.mosaic import ptx
 from pallas_attn.parts.mosaic.registers import WGMMA
 from pallas_attn.parts.mosaic.ring import swizzled_ref
 from pallas_attn.parts.mosaic.versions import store_small
@@ -69,12 +70,9 @@ def store_tile_transposed(tile_smem: Any, x: jax.Array, *, interpret: bool) -> N
 
     @plgpu.inline_mgpu(arg_types=(swizzled_ref(tile_smem), WGMMA))
     def store(_: Any, memref: Any, x: Any) -> None:
-        void = ir.Type.parse("!llvm.void")
         for address, pairs in zip(_addresses(memref), x.registers.reshape(-1, 4), strict=True):
             words = [mgpu.utils.bitcast(pair, address.type) for pair in pairs]
-            llvm.inline_asm(
-                void, [address, *words], _STORE, "r,r,r,r,r,~{memory}", has_side_effects=True
-            )
+            ptx.run(_STORE, address, *words)
 
     store(tile_smem, x)
 

@@ -1,11 +1,11 @@
 """Hands the backward pass of `prefill` to a back end. A sharded one gets here for each shape."""
 
 import dataclasses
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from pallas_attn.cache.pools import describe
 from pallas_attn.core import backends
@@ -25,13 +25,12 @@ def gradients(
     if not q.size or not batch.size:
         return jax.tree.map(jnp.zeros_like, primals)
 
-    def flat(tree: Any) -> Any:
-        tokens = q.ndim - 2
-        return jax.tree.map(
-            lambda x: x.reshape(math.prod(x.shape[:tokens]), *x.shape[tokens:]), tree
-        )
+    def flat(x: jax.Array) -> jax.Array:
+        token_axes = q.ndim - 2
+        return lax.collapse(x, 0, token_axes)
 
-    saved = Saved(*flat((q, k, v)), fixed.scale, *flat((fixed.mask, *results, *cotangents)))
+    by_token = Saved(q, k, v, None, fixed.mask, *results, *cotangents)
+    saved = jax.tree.map(flat, by_token)._replace(scale=fixed.scale)
     options = dataclasses.replace(choices.options, spec=describe(arguments.one_page_like(k, v)))
     if not k.size:
         found = tuple(map(jnp.zeros_like, (q, k, v)))

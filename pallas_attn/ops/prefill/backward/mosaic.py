@@ -6,7 +6,7 @@ add to the same result, so the bits never depend on their timing. XLA first lays
 
 Grid: one persistent CTA on each SM. Blocks are dealt out to them, the longest first.
 
-Timeline: two or three consumers hold 64 queries or keys each, and share every tile of the other kind.
+Timeline: two or three consumers hold 64 queries or keys each, and share tiles of the other kind.
 
     dQ       producer   call Q, O, dO into L2, copy K0 V0 K1 V1 ...
              consumer   load Q, O, dO, store the line    S0 dP0  dZ0  dZ0 K0    S1 dP1 ...  store
@@ -67,12 +67,12 @@ def _for_queries(
     by_row = saved._replace(k=None, v=None, scale=None, mask=None)
     by_row = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), by_row)
     places = num_kv_heads, len(plan.rows)
-    matrices = (_like((*places, x.shape[-1]), x.dtype) for x in (saved.q, saved.d_out))
+    q, d_out = (_like((*places, x.shape[-1]), x.dtype) for x in (saved.q, saved.d_out))
     per_row = _like((num_kv_heads * len(plan.rows),), jnp.float32)
     dq, line = launch(
         prefill_dq,
         (plan, by_row._replace(scale=saved.scale)),
-        outputs=(_like(by_row.q.shape, saved.q.dtype), RowsInLine(*matrices, per_row, per_row)),
+        outputs=(_like(by_row.q.shape, saved.q.dtype), RowsInLine(q, d_out, per_row, per_row)),
         scratch=DqBuffers.declare(config, saved),
         **_persistent(options, config.dq, len(plan.dq_items.block)),
     )
@@ -87,7 +87,9 @@ def _for_keys(
     line: RowsInLine,
 ) -> tuple[jax.Array, jax.Array]:
     def prefill_dkv(inputs: Any, results_gmem: Any, buffers: DkvBuffers) -> None:
-        run_roles(DkvCta(options, config, *inputs, results_gmem, buffers), config.dkv.registers)
+        plan_gmem, scale_gmem, line_gmem = inputs
+        cta = DkvCta(options, config, plan_gmem, scale_gmem, line_gmem, results_gmem, buffers)
+        run_roles(cta, config.dkv.registers)
 
     def in_splits(x: jax.Array) -> Any:
         dtype = x.dtype if config.num_splits == 1 else jnp.float32

@@ -59,7 +59,7 @@ class _Places(NamedTuple):
 
     first: jax.Array  # Each request's first place.
     owner: jax.Array
-    index: jax.Array  # Within the request.
+    number: jax.Array  # Within the request.
     exists: jax.Array
 
 
@@ -77,7 +77,7 @@ def plan(
     keys = _line_up(requests.source, num_keys, key_alignment, is_dense)
 
     request = _take(requests, rows.owner)
-    token, head = jnp.divmod(rows.index, group)
+    token, head = jnp.divmod(rows.number, group)
     start, stop, _ = batch.mask(request, jnp.minimum(token, request.q_len - 1), saved.mask)
     sees_any = (token < request.q_len) & (start < stop)
     ranges = Mask(*(jnp.where(sees_any, keys.first[rows.owner] + x, 0) for x in (start, stop)))
@@ -85,12 +85,12 @@ def plan(
     row_numbers = jnp.where(rows.exists, (request.q_start + token) * num_q_heads + head, -1)
 
     of_key = _take(requests, keys.owner)
-    key_tokens = of_key.source + keys.index
+    key_tokens = of_key.source + keys.number
     if saved.mask is None:
         first_seen, _ = batch.visible(of_key, 0)
-        is_seen = within(keys.index, first_seen, of_key.kv_len) & (of_key.q_len > 0)
+        is_seen = within(keys.number, first_seen, of_key.kv_len) & (of_key.q_len > 0)
     else:
-        is_seen = _covered(ranges, keys.index.size)
+        is_seen = _covered(ranges, keys.number.size)
 
     def in_line(x: jax.Array) -> jax.Array:
         tokens = x.at[key_tokens.ravel()].get(mode="clip")
@@ -104,7 +104,7 @@ def plan(
         k=in_line(saved.k),
         v=in_line(saved.v),
         dq_items=_dq_items(config, ranges, request.kv_len < 0),
-        dkv_items=_dkv_items(config, ranges, keys.index.size, of_key.kv_len < 0),
+        dkv_items=_dkv_items(config, ranges, keys.number.size, of_key.kv_len < 0),
     )
 
 
@@ -136,9 +136,9 @@ def _line_up(starts: jax.Array, total: int, alignment: int, is_dense: bool) -> _
         blocks = jnp.arange(total // alignment + size)[:, None]
         first_blocks = starts // alignment + jnp.arange(size)
         owner = (first_blocks[1:] <= blocks).sum(axis=1, keepdims=True)
-    index = (blocks - first_blocks[owner]) * alignment + jnp.arange(alignment)
-    exists = index < jnp.diff(starts, append=total)[owner]
-    return _Places(first_blocks * alignment, owner, index, exists)
+    number = (blocks - first_blocks[owner]) * alignment + jnp.arange(alignment)
+    exists = number < jnp.diff(starts, append=total)[owner]
+    return _Places(first_blocks * alignment, owner, number, exists)
 
 
 def _covered(ranges: Mask, size: int) -> jax.Array:
