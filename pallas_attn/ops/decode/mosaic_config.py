@@ -77,9 +77,9 @@ class MosaicDecodeConfig:
             )
         if self.block_kv not in (32, 64, 128, 256):
             raise ValueError(f"block_kv must be 32, 64, 128 or 256, got {self.block_kv}.")
-        if self.overlap and self.swap_ab:
-            raise ValueError("overlap needs block_q=64. Set it to False.")
-        if self.overlap and self.quantized and self.converted_stages < 2:
+        if self.overlap and (self.swap_ab or not self.quantized):
+            raise ValueError("overlap needs block_q=64 and a quantised cache. Set it to False.")
+        if self.overlap and self.converted_stages < 2:
             raise ValueError("overlap holds two tiles of V, so converted_stages must be 2.")
 
     @property
