@@ -18,7 +18,7 @@ CHART = ROOT / "docs/speed.svg"
 
 _CARDS = ("h100", "h200")  # Each gets its tables. The summaries are the H100's alone.
 _LIBRARIES = ("cuDNN", "FlashInfer", "FLA", "JLA", "Tunix")
-_RACED_GROUPS = ("headline", "shapes", "latent", "hybrid", "sharing", "masks", "sparse")
+_RACED_GROUPS = ("headline", "shapes", "latent", "hybrid", "sharing", "masks", "sparse", "training")
 
 
 def path(name: str, card: str = "h100") -> pathlib.Path:
