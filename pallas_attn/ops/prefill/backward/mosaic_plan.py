@@ -54,7 +54,7 @@ class BackwardPlan(NamedTuple):
     dkv_items: Items
 
 
-class _Places(NamedTuple):
+class _LinedUp(NamedTuple):
     """Arrays of `[blocks, 1]` or `[blocks, alignment]`, apart from `first`."""
 
     first: jax.Array  # Each request's first place.
@@ -124,7 +124,7 @@ def _take(requests: Requests, index: Any) -> Requests:
     return Requests(*(field[index] for field in requests))
 
 
-def _line_up(starts: jax.Array, total: int, alignment: int, is_dense: bool) -> _Places:
+def _line_up(starts: jax.Array, total: int, alignment: int, is_dense: bool) -> _LinedUp:
     """Each request owns what lies up to the next one's start."""
     size = len(starts)
     if is_dense:
@@ -138,7 +138,7 @@ def _line_up(starts: jax.Array, total: int, alignment: int, is_dense: bool) -> _
         owner = (first_blocks[1:] <= blocks).sum(axis=1, keepdims=True)
     number = (blocks - first_blocks[owner]) * alignment + jnp.arange(alignment)
     exists = number < jnp.diff(starts, append=total)[owner]
-    return _Places(first_blocks * alignment, owner, number, exists)
+    return _LinedUp(first_blocks * alignment, owner, number, exists)
 
 
 def _covered(ranges: Mask, size: int) -> jax.Array:
