@@ -48,6 +48,11 @@ def with_explicit_axes(function: Callable[..., Any], shardings: list[Any]) -> Ca
     return jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=typed)
 
 
+def without_mesh() -> Any:
+    """Returns a context in which code is traced as if for one device."""
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
+
+
 def applies(context: Any) -> bool:
     """Says whether XLA will partition the program that is being lowered, in this process."""
     module = context.module_context
@@ -92,7 +97,8 @@ def lower(
             return lax.psum(x, others)
 
         def on_one_shard(*operands: jax.Array) -> list[jax.Array]:
-            return [*map(summed, local(*operands), result_labels)]
+            with without_mesh():  # XLA calls this while a caller's `jax.set_mesh` still holds.
+                return [*map(summed, local(*operands), result_labels)]
 
         return mesh, on_one_shard, [*map(sharding, result_labels)], tuple(map(sharding, labels))
 

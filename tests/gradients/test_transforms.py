@@ -120,6 +120,19 @@ def test_shard_map_changes_no_bit_of_a_kernel(kernel):
     assert_same_bits(*(_pulled_back(f)(*_arrays(1, 64, BF16))[:3] for f in (in_shards, attend)))
 
 
+@compiled_backends
+def test_both_passes_run_under_a_mesh_that_is_set(backend):
+    """Its axes are explicit, as `jax.make_mesh` has them by default."""
+    devices = CPUS if backend == "xla" else jax.devices()[:1]
+    gradients = _pulled_back(lambda *qkv: pa.prefill(*qkv, backend=backend))
+    arrays = _arrays(2, 64, BF16)[:3]
+    want = gradients(*jax.device_put(arrays, devices[0]))
+    with jax.set_mesh(jax.make_mesh((len(devices),), ("x",), devices=devices)):
+        found = gradients(*jax.device_put(arrays, jax.P("x")))
+    for x, y in zip(found, want, strict=True):
+        np.testing.assert_allclose(np.float32(x), np.float32(y), rtol=2**-7, atol=1e-4)
+
+
 @needs_mosaic
 def test_sharded_kernels_lower_under_checkpoint():
     attend = jax.checkpoint(functools.partial(_dense, backend="mosaic"))

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_attn.core.partitioning import without_mesh
 from pallas_attn.ops.prefill.mosaic_schedule import Plan, PrefillSchedule
 from pallas_attn.ops.prefill.requests import Lengths
 
@@ -33,8 +34,7 @@ def plan_beforehand(schedule: PrefillSchedule, knows_tiles: bool = True) -> tupl
         split = functools.partial(schedule.split, table, schedule.totals(table))
         return table, jax.vmap(split)(jnp.arange(most_tickets)).num_tiles
 
-    no_mesh = jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ()))
-    with jax.core.eval_context(), no_mesh:
+    with jax.core.eval_context(), without_mesh():
         table, tiles = jax.device_get(work_out())
     totals = schedule.totals(table)
     splits_any = bool(totals.long_tickets or totals.tail_splits > 1)
