@@ -43,7 +43,6 @@ class Training(Prefill):
     def contenders(self) -> dict[str, Contender | str]:
         """JAX's call of cuDNN takes no cap, and no values that are narrower than the keys."""
         found: dict[str, Contender | str] = {**attention.ours(self._ours)}
-        found["invariant"] = Contender(functools.partial(self._ours, invariant=True))
         if not (self.soft_cap or self.value_dim):
             window = self.window and (self.window - 1, 0)
             cudnn = functools.partial(_cudnn, is_causal=True, local_window_size=window)

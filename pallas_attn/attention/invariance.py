@@ -21,9 +21,9 @@ _MOST_CHANNELS = 256
 
 def refuse(given: dict[str, bool]) -> None:
     """Raises for the first of these arguments that an invariant call was given."""
-    for name in (name for name, is_given in given.items() if is_given):
+    if names := [name for name, is_given in given.items() if is_given]:
         raise ValueError(
-            f"invariant=True cannot go with {name}, which changes the order of a row's sums. "
+            f"invariant=True cannot go with {names[0]}, which changes the order of a row's sums. "
             "Leave one of them out."
         )
 

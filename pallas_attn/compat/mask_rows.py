@@ -10,13 +10,10 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_attn.core.integers import cdiv
+from pallas_attn.parts.xla import einsum
 
 # Of a mask or of scores. One that broadcasts would take quadratic memory if it were read whole.
 _ELEMENTS_AT_ONCE = 2**25
-
-_einsum = functools.partial(
-    jnp.einsum, precision=lax.Precision.HIGHEST, preferred_element_type=jnp.float32
-)
 
 
 class MaskRows(NamedTuple):
@@ -105,9 +102,9 @@ class OtherRows(NamedTuple):
 
         q = jnp.where(sees_any, q.reshape(*grouped, head_dim), 0)
         k, v = (jnp.where(is_seen, x, 0) for x in (k, v))
-        scores = _einsum("bthgd,bshd->bthgs", q, k) * head_dim**-0.5
+        scores = einsum("bthgd,bshd->bthgs", q, k) * head_dim**-0.5
         weights = jax.nn.softmax(scores, where=seen | ~sees_any)
-        out = jnp.where(sees_any, _einsum("bthgs,bshd->bthgd", weights, v), 0)
+        out = jnp.where(sees_any, einsum("bthgs,bshd->bthgd", weights, v), 0)
         return out.reshape(size, count, heads, -1)
 
 

@@ -22,6 +22,11 @@ from pallas_attn.core.integers import cdiv, within
 _MAX_BLOCK = 2048
 _GROUP_ELEMENTS = 2**24  # In a group's block of keys or of scores: 64 MiB of float32.
 
+# True float32 products and sums, where a GPU would otherwise take TF32.
+einsum = functools.partial(
+    jnp.einsum, precision=lax.Precision.HIGHEST, preferred_element_type=jnp.float32
+)
+
 # XLA picks its matmuls by shape. Under `invariant`, every block has so many tokens and keys.
 INVARIANT_TOKENS = 16
 INVARIANT_KEYS = 256
@@ -87,12 +92,12 @@ def attend(
             live &= found
         k, v = read_tokens(spec, operands.cache, operands.layer, slots, live)
         k, v, seen, live = pin((k, v, seen, live))
-        scores = jnp.einsum("bthgd,bshd->bthgs", q, k, precision=lax.Precision.HIGHEST)
+        scores = einsum("bthgd,bshd->bthgs", q, k)
         logits = cap_logits(scores * scale, options.soft_cap)
         logits = jnp.where(seen[:, :, None, None] & live.mT[:, None, :, None], logits, -jnp.inf)
         row_max = logits.max(axis=-1, initial=softmax.NO_LOGIT)
         weights = weigh(logits - row_max[..., None])
-        acc = jnp.einsum("bthgs,bshd->bthgd", weights, v, precision=lax.Precision.HIGHEST)
+        acc = einsum("bthgs,bshd->bthgd", weights, v)
         bad_page = (live & ~found).any(axis=(1, 2))[:, None, None, None]
         for layer in operands.layer:
             bad_page |= ~within(layer, 0, spec.num_layers or 0) & (origin < last)[..., None, None]

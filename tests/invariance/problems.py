@@ -9,6 +9,7 @@ import numpy as np
 import pallas_attn as pa
 import reference
 from reference.judge import assert_matches
+from tests.prefill.problems import offsets_of
 from tests.support.problems import BF16, assert_same_bits, of_logits
 
 
@@ -36,7 +37,7 @@ class Sequences:
     @functools.cached_property
     def whole(self):
         """Each sequence's output and LSE from packed `prefill`."""
-        offsets = _offsets(self.lens)
+        offsets = offsets_of(self.lens)
         arrays = map(np.concatenate, (self.q, self.k, self.v))
         positions = np.concatenate([np.arange(n) for n in self.lens])
         found = self._call(pa.prefill, *arrays, positions=positions, cu_q_lens=offsets)
@@ -108,7 +109,7 @@ class Sequences:
             np.concatenate([self.q[b][x] for b, x in zip(ids, runs, strict=True)]), 0, tokens
         )
         positions = np.resize(np.concatenate(runs), tokens)
-        offsets = _offsets(counts)
+        offsets = offsets_of(counts)
         arrays = q, cache, table[ids], stops, offsets
         found = self._call(pa.paged_prefill, *arrays, positions=positions)
         for b, run, first in zip(ids, runs, offsets, strict=False):
@@ -133,10 +134,6 @@ class Sequences:
         near_edge = 2 ** rng.integers(6, 13, len(ids)) + rng.integers(-1, 3, len(ids))
         stops = np.choose(rng.integers(3, size=len(ids)), [rng.integers(lens), lens, near_edge])
         return stops.clip(least, lens).astype(np.int32)
-
-
-def _offsets(lens):
-    return np.cumsum([0, *lens], dtype=np.int32)
 
 
 def _within(x, start, size):

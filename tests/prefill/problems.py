@@ -52,7 +52,7 @@ class Prefill:
 
     @property
     def offsets(self):
-        return _offsets(self.q_lens)
+        return offsets_of(self.q_lens)
 
     @property
     def arguments(self):
@@ -71,7 +71,7 @@ class Prefill:
             own_keys = (self.q_lens == self.kv_lens).all()
             found = {
                 "cu_q_lens": self.offsets,
-                "cu_kv_lens": None if own_keys else _offsets(self.kv_lens),
+                "cu_kv_lens": None if own_keys else offsets_of(self.kv_lens),
             }
         else:
             found = {
@@ -145,7 +145,7 @@ class Prefill:
         return out, lse
 
 
-def _offsets(lens):
+def offsets_of(lens):
     return np.concatenate([[0], np.cumsum(lens)]).astype(np.int32)
 
 

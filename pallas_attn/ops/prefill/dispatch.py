@@ -34,7 +34,7 @@ def paged(choices: Choices, operands: Operands, lengths: Lengths) -> Any:
 def contiguous(choices: Choices, primals: Primals, fixed: Fixed) -> Any:
     """Returns the result of `prefill`, which has gradients."""
     scale = gradients.refusing(fixed.scale, train_with="a fixed scale, and q times the learned one")
-    return gradients.call(PASSES, choices, primals, fixed._replace(scale=scale))
+    return gradients.call(_PASSES, choices, primals, fixed._replace(scale=scale))
 
 
 def dense_gradients(
@@ -87,7 +87,7 @@ def _backward(
     return boundary.call_backward(backward.gradients, choices, *arrays, labels=_labels(*arrays))
 
 
-PASSES = gradients.Passes(_plain, _forward, _backward)
+_PASSES = gradients.Passes(_plain, _forward, _backward)
 
 
 def _contiguous(choices: Choices, primals: Primals, fixed: Fixed) -> Any:

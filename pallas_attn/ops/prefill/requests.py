@@ -37,6 +37,10 @@ class Requests(NamedTuple):
     kv_start: Any
     kv_len: Any  # Negative if the lengths did not fit the arrays, so that the result is NaN.
 
+    def take(self, index: Any) -> "Requests":
+        """Returns one of the requests, or an array of them."""
+        return Requests(*(field[index] for field in self))
+
 
 @dataclasses.dataclass(frozen=True)
 class PrefillBatch:

@@ -90,7 +90,7 @@ def for_each_block(
 
     def step(block: jax.Array, carry: Carry) -> Carry:
         index = (first_blocks[1:] <= block).sum()
-        request = Requests(*(field[index] for field in requests))
+        request = requests.take(index)
         tokens = (block - first_blocks[index]) * block_q + jnp.arange(block_q)
         rows = jnp.where(tokens < request.q_len, request.q_start + tokens, INT32_MAX)
         tokens = jnp.minimum(tokens, request.q_len - 1)[None]

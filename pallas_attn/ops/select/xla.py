@@ -14,6 +14,7 @@ from pallas_attn.cache.slots import find_slots
 from pallas_attn.core.integers import cdiv
 from pallas_attn.ops.select import call
 from pallas_attn.ops.select.call import NO_RANK, SelectOperands, SelectOptions
+from pallas_attn.parts.xla import einsum
 
 _GROUP = 8
 _GROUP_ELEMENTS = 2**24  # In a group's block of keys or of products: 64 MiB of float32.
@@ -70,7 +71,7 @@ def _scores(
     pools = Pools(indexer.cache.k, None) if has_token_scales else indexer.cache
     keys, _ = read_tokens(spec, pools, indexer.layer, slots[..., None], found[..., None])
     q = indexer.q[rows].astype(jnp.float32)
-    products = jnp.einsum("rsw,rhw->rsh", keys[:, :, 0], q, precision=lax.Precision.HIGHEST)
+    products = einsum("rsw,rhw->rsh", keys[:, :, 0], q)
     products = jnp.maximum(products, 0.0)
     if operands.weights is not None:
         products *= operands.weights[rows, None].astype(jnp.float32)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,6 @@ from pallas_attn.ops.prefill.backward.call import cap_slope
 from pallas_attn.ops.prefill.backward.mosaic_config import MosaicBackwardConfig
 from pallas_attn.ops.prefill.backward.mosaic_plan import BackwardPlan, Items
 from pallas_attn.parts.mosaic.capped_softmax import capped
-
-Carry = TypeVar("Carry")
 
 
 class RowsInLine(NamedTuple):

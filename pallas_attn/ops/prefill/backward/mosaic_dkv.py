@@ -45,12 +45,12 @@ class DkvBuffers(NamedTuple):
     def declare(cls, config: MosaicBackwardConfig, saved: Saved) -> "DkvBuffers":
         """Declares them."""
         own = config.dkv
-        held = (swizzled((1, config.block_kv, x.shape[-1]), x.dtype) for x in (saved.k, saved.v))
+        k, v = (swizzled((1, config.block_kv, x.shape[-1]), x.dtype) for x in (saved.k, saved.v))
         shape = own.num_stages, own.tile
         q, d_out = (swizzled((*shape, x.shape[-1]), x.dtype) for x in (saved.q, saved.d_out))
         return cls(
-            Ring.declare(next(held), arrivals=2, consumers=own.num_consumers),
-            next(held),
+            Ring.declare(k, arrivals=2, consumers=own.num_consumers),
+            v,
             Ring.declare(q, arrivals=6, consumers=own.num_consumers),
             d_out,
             *(plgpu.SMEM(shape, x) for x in (jnp.float32, jnp.float32, jnp.int32, jnp.int32)),

@@ -76,7 +76,7 @@ def plan(
     rows = _line_up(requests.q_start * group, num_tokens * group, row_alignment, is_dense)
     keys = _line_up(requests.source, num_keys, key_alignment, is_dense)
 
-    request = _take(requests, rows.owner)
+    request = requests.take(rows.owner)
     token, head = jnp.divmod(rows.number, group)
     start, stop, _ = batch.mask(request, jnp.minimum(token, request.q_len - 1), saved.mask)
     sees_any = (token < request.q_len) & (start < stop)
@@ -84,7 +84,7 @@ def plan(
     ranges = jax.tree.map(jnp.ravel, ranges)
     row_numbers = jnp.where(rows.exists, (request.q_start + token) * num_q_heads + head, -1)
 
-    of_key = _take(requests, keys.owner)
+    of_key = requests.take(keys.owner)
     key_tokens = of_key.source + keys.number
     if saved.mask is None:
         first_seen, _ = batch.visible(of_key, 0)
@@ -113,15 +113,11 @@ def _with_spare_request(batch: PrefillBatch, lengths: Lengths) -> Requests:
     requests, in_order = batch.describe(lengths, jnp.arange(batch.size))
     if lengths.cu_q_lens is None:
         return requests
-    last = _take(requests, -1)
+    last = requests.take(-1)
     spare = Requests(last.q_start + last.q_len, 0, last.source + last.kv_len, 0, 0)
     broken = Requests(0, 0, 0, 0, -1)
     joined = zip(requests, spare, broken, strict=True)
     return Requests(*(jnp.where(in_order, jnp.append(x, y), bad) for x, y, bad in joined))
-
-
-def _take(requests: Requests, index: Any) -> Requests:
-    return Requests(*(field[index] for field in requests))
 
 
 def _line_up(starts: jax.Array, total: int, alignment: int, is_dense: bool) -> _LinedUp:

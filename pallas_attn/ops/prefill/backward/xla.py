@@ -8,7 +8,6 @@ import functools
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from pallas_attn.attention import softmax
 from pallas_attn.attention.call import Options
@@ -16,10 +15,9 @@ from pallas_attn.ops.prefill.backward.call import Saved, cap_slope, delta
 from pallas_attn.ops.prefill.requests import Lengths, PrefillBatch
 from pallas_attn.ops.prefill.xla import QueryBlock, block_sizes, for_each_block
 from pallas_attn.parts import xla
+from pallas_attn.parts.xla import einsum
 
 Gradients = tuple[jax.Array, jax.Array, jax.Array]
-
-_einsum = functools.partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
 
 def backward(static: tuple[Options, PrefillBatch], saved: Saved, lengths: Lengths) -> Gradients:
@@ -55,22 +53,23 @@ def _add_queries(
         dq, dk, dv = sums
         keys = origin[0] + jnp.arange(block_kv)
         seen = jax.tree.map(jnp.transpose, mask).sees(keys) & is_live[:, None]
+        is_seen = seen.any(axis=0)
         places = request.source + keys
-        k, v = (_read(x, places, seen.any(axis=0)) for x in (saved.k, saved.v))
+        k, v = (_read(x, places, is_seen) for x in (saved.k, saved.v))
 
-        logits = xla.cap_logits(_einsum("thgd,shd->thgs", q, k) * scale, options.soft_cap)
+        logits = xla.cap_logits(einsum("thgd,shd->thgs", q, k) * scale, options.soft_cap)
         weights = jnp.where(seen[:, None, None], softmax.exp(logits - lse[..., None]), 0.0)
-        d_scores = weights * (_einsum("thgd,shd->thgs", d_out, v) - deltas[..., None]) * scale
+        d_scores = weights * (einsum("thgd,shd->thgs", d_out, v) - deltas[..., None]) * scale
         if options.soft_cap is not None:
             d_scores *= cap_slope(logits, options.soft_cap)
 
         def add(total: jax.Array, part: jax.Array) -> jax.Array:
-            part = jnp.where(seen.any(axis=0)[:, None, None], part, 0.0)
+            part = jnp.where(is_seen[:, None, None], part, 0.0)
             return total.at[places].add(part, mode="drop", unique_indices=True)
 
-        dq += _einsum("thgs,shd->thgd", d_scores, k)
-        dk = add(dk, _einsum("thgs,thgd->shd", d_scores, q))
-        dv = add(dv, _einsum("thgs,thgd->shd", weights, d_out))
+        dq += einsum("thgs,shd->thgd", d_scores, k)
+        dk = add(dk, einsum("thgs,thgd->shd", d_scores, q))
+        dv = add(dv, einsum("thgs,thgd->shd", weights, d_out))
         return dq, dk, dv
 
     dq, dk, dv = gradients
