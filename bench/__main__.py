@@ -1,6 +1,6 @@
 """Times the kernels beside FlashInfer, cuDNN, FLA and a floor.
 
-`python -m bench compare` judges a change by the results.
+`python -m bench compare` judges a change by the results, and `python -m bench record` keeps them.
 """
 
 import argparse
@@ -18,13 +18,12 @@ from collections.abc import Sequence
 import jax
 
 try:
-    from bench import compare, compiling, runner, tables
+    from bench import compare, compiling, record, runner, tables
 except ImportError as error:
     raise SystemExit(f'{error}. Run pip install ".[bench]".') from None
 
 from bench import groups, machine
 from bench.case import Case
-from pallas_attn.core import backends
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -89,16 +88,17 @@ def main(argv: Sequence[str] | None = None) -> None:
     argv = sys.argv[1:] if argv is None else list(argv)
     if argv[:1] == ["compare"]:
         sys.exit(compare.main(argv[1:]))
+    if argv[:1] == ["record"]:
+        return record.main(argv[1:])
     parser = _parser()
     args = parser.parse_args(argv)
     start = time.monotonic()
 
     on_gpu = jax.default_backend() == "gpu"
-    if not on_gpu:
+    if on_gpu:
+        machine.load_kernels()
+    else:
         print("No GPU: running small cases on the XLA back end. These times say nothing of a GPU.")
-    for kernel in backends.KERNELS:  # This imports it, without which its programs do not load.
-        if on_gpu and (reason := backends.unavailable(kernel, backends.current_target())):
-            print(f"The {kernel} back end is left out: {reason}.")
 
     with tempfile.TemporaryDirectory() as folder:
         try:

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 
 import pallas_attn as pa
+from pallas_attn.core import backends
 
 ROOT = pathlib.Path(__file__).parents[1]
 
@@ -26,9 +27,29 @@ def describe() -> dict[str, Any]:
 
 
 def commit() -> str | None:
-    """Returns the checkout's commit, with "-dirty" if it has changes. None if it is no checkout."""
-    command = ["git", "describe", "--always", "--dirty", "--exclude=*"]
-    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True).stdout.strip() or None
+    """Returns the checkout's commit, or None if it is no checkout.
+
+    It ends in "-dirty" if more has changed than the records.
+    """
+    name = _git("rev-parse", "--short", "HEAD")
+    changes = _git("diff", "--name-only", "HEAD", "--", ":!bench/results")
+    return f"{name}-dirty" if changes else name or None
+
+
+def is_clean(commit: str | None) -> bool:
+    """Whether anyone can check out what a run measured."""
+    return commit is not None and not commit.endswith("-dirty")
+
+
+def _git(*args: str) -> str:
+    return subprocess.run(["git", *args], cwd=ROOT, capture_output=True, text=True).stdout.strip()
+
+
+def load_kernels() -> None:
+    """Imports each back end, without which its programs do not load, or says why it cannot run."""
+    for kernel in backends.KERNELS:
+        if reason := backends.unavailable(kernel, backends.current_target()):
+            print(f"The {kernel} back end is left out: {reason}.")
 
 
 def versions() -> dict[str, str]:

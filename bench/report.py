@@ -1,7 +1,6 @@
 """Writes the recorded runs into the docs: `python -m bench.report`."""
 
 import collections
-import itertools
 import json
 import pathlib
 import statistics
@@ -9,14 +8,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from bench import chart, groups, model, rollout, tables
-from bench.machine import ROOT
+from bench.machine import ROOT, is_clean
 from bench.tables import Race, Row
 from scripts import marks
 
 RESULTS = ROOT / "bench/results"
 CHART = ROOT / "docs/speed.svg"
 
-_CARDS = ("h100", "h200")  # Each gets its tables. The summaries are the H100's alone.
 _LIBRARIES = ("cuDNN", "FlashInfer", "FLA", "JLA", "Tunix")
 _RACED_GROUPS = ("headline", "shapes", "latent", "hybrid", "sharing", "masks", "sparse", "training")
 
@@ -30,10 +28,10 @@ def recorded(name: str, card: str = "h100") -> dict[str, Any]:
     """Returns a group's run. It must be whole, and from a commit that anyone can check out."""
     file = path(name, card)
     results: dict[str, Any] = json.loads(file.read_text())
-    if results["group"] != name or "dirty" in (results["commit"] or "dirty"):
+    if results["group"] != name or not is_clean(results["commit"]):
         raise SystemExit(
             f"{file} is not a whole run of {name} from a clean checkout. Commit, and run "
-            f"python -m bench --group {name} --out {file}."
+            f"python -m bench record --groups {name}."
         )
     return results
 
@@ -121,11 +119,11 @@ def _full_table(name: str, card: str) -> str:
 
 
 def current_pages() -> dict[pathlib.Path, str]:
-    """Returns each page that shows figures, as the recorded runs fill it."""
+    """Returns each page that shows figures. Any card gets tables, and the H100 the summaries."""
     pages = {
-        path(name, card).with_suffix(".md"): _full_table(name, card)
-        for name, card in itertools.product(groups.GROUPS, _CARDS)
-        if path(name, card).exists()
+        file.with_suffix(".md"): _full_table(name, card=file.stem.removesuffix(f"_{name}"))
+        for name in groups.GROUPS
+        for file in RESULTS.glob(f"*_{name}.json")
     }
     rows = _raced_rows()
     parts = [

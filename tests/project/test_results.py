@@ -1,11 +1,13 @@
 """What is made of the benchmark's results: judging a change, and the docs' figures."""
 
 import json
+import subprocess
 
+import jax
 import pytest
 
 from bench import __main__ as bench
-from bench import compare, report
+from bench import compare, compiling, groups, machine, report, runner
 
 
 def entry(us, mad=0.0, role="ours"):
@@ -113,3 +115,38 @@ def test_only_a_whole_run_of_a_clean_commit_is_reported(change, tmp_path, monkey
     report.path("headline").write_text(json.dumps(run | change))
     with pytest.raises(SystemExit, match="not a whole run of headline"):
         report.recorded("headline")
+
+
+@pytest.fixture
+def checkout(tmp_path, monkeypatch):
+    """A clean checkout, with a source file and a record."""
+    results = tmp_path / "bench/results"
+    results.mkdir(parents=True)
+    for file in (tmp_path / "source.py", results / "h200_sharing.json"):
+        file.write_text("{}")
+    for command in ("init", "add .", "-c user.name=test -c user.email= commit -m first"):
+        subprocess.run(["git", *command.split()], cwd=tmp_path, check=True, capture_output=True)
+    monkeypatch.setattr(machine, "ROOT", tmp_path)
+    monkeypatch.setattr(report, "RESULTS", results)
+    return tmp_path
+
+
+def test_one_run_records_each_group_whole_and_leaves_the_commit_clean(checkout, monkeypatch):
+    head = machine.describe() | {"device": "NVIDIA H200"}
+    monkeypatch.setattr(machine, "describe", lambda: head)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(compiling, "compile_all", lambda cases: None)
+    monkeypatch.setattr(runner, "run", lambda cases, _: [case.label for case in cases])
+    bench.main(["record", "--groups", "sharing", "hybrid"])
+    for name in ("sharing", "hybrid"):
+        assert report.recorded(name, "h200")["rows"] == [x.label for x in groups.GROUPS[name]]
+    assert machine.commit() == head["commit"]
+
+
+@pytest.mark.parametrize(("platform", "says"), [("cpu", "needs a GPU"), ("gpu", "Commit your")])
+def test_recording_needs_a_gpu_and_a_clean_commit(platform, says, checkout, monkeypatch, capsys):
+    monkeypatch.setattr(jax, "default_backend", lambda: platform)
+    (checkout / "source.py").write_text("changed")
+    with pytest.raises(SystemExit):
+        bench.main(["record"])
+    assert says in capsys.readouterr().err
