@@ -24,7 +24,7 @@ if INTERPRETS_TRITON:
 
 if not ON_GPU:  # Compiling takes most of the time.
     jax.config.update("jax_disable_most_optimizations", True)
-    gc.set_threshold(50_000)  # Tracing makes many objects, and so many collections.
+gc.set_threshold(50_000)  # Tracing makes many objects, and so many collections.
 
 
 def pytest_report_header():
