@@ -121,7 +121,8 @@ def test_gradients_have_the_same_bits_every_time(backend, head_dim):
 @compiled_backends
 def test_temporary_memory_is_linear_in_the_length(backend):
     def temporary_bytes(tokens):
-        q, k = (spec((tokens, heads, 128), BF16) for heads in (8, 2))
+        dtype = BF16 if ON_GPU else FP32  # XLA's CPU back end may widen a 16-bit array to gather.
+        q, k = (spec((tokens, heads, 128), dtype) for heads in (8, 2))
         program = jax.jit(lambda q, k, x: gradients(q, k, k, cu_q_lens=x, backend=backend))
         lowered = program.lower(q, k, spec((tokens // 2048 + 1,), jnp.int32))
         return lowered.compile().memory_analysis().temp_size_in_bytes
