@@ -59,8 +59,8 @@ def test_every_unstable_name_in_the_source_is_listed():
             assert any(f"{x}.".startswith(f"{name}.") for x in names), f"{path.name}: {name}"
             # The two versions of jax-triton take different keywords, which `launch.py` probes.
             probed = name == "jax_triton.triton_call"
-            if keywords and not probed and needs.has_signature(pkgutil.resolve_name(name)):
-                assert keywords <= names[name], f"{path.name}: {name}"
+            if keywords - names.get(name, set()) and not probed:
+                assert not needs.has_signature(pkgutil.resolve_name(name)), f"{path.name}: {name}"
     assert checked > 500
 
 
