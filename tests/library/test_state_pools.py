@@ -173,6 +173,16 @@ def test_donated_pool_is_never_copied_under_scan(path, dtype, layout):
     assert memory.temp_size_in_bytes < 16 * 2**20  # One layer has about 128 MiB, or more.
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("layout", ["vk", "kv"])
+@pytest.mark.parametrize("tokens", [1, 50, 200])
+def test_prefill_of_a_single_request_copies_no_pool(backend, layout, tokens):
+    step, args = call_shapes.kda_prefill(1, tokens, (8, 8), (128, 128), layout)
+    lowered = jax.jit(functools.partial(step, backend=backend), donate_argnums=0).lower(*args)
+    memory = lowered.compile().memory_analysis()
+    assert memory.temp_size_in_bytes < memory.alias_size_in_bytes / 8
+
+
 @pytest.mark.parametrize("shape", [(1, 8192), *on_gpu((2048, 8192), (16, 32768))], ids=str)
 def test_prefill_in_xla_takes_under_2_gib(shape):
     step, args = call_shapes.kda_prefill(*shape, (32, 32), (128, 128))

@@ -138,13 +138,14 @@ def pool_cases():
 def test_donated_pool_is_never_copied_under_scan(layout, backend, dtype):
     options = {"layout": layout, "per_token_scales": dtype == FP8, "num_layers": 3}
     cache = jax.eval_shape(lambda: pa.PagedKVCache.zeros(2**14, 16, 8, 128, dtype, **options))
+    gathers = "xla" if (layout, backend) == ("vectorized", "mosaic") else backend  # It declines.
 
     def layers(cache, table, lens, q):
         def layer(cache, index):
             cache, out = serving.step(cache, table, lens, q, q, q, backend, layer=index)
             batch = (table[:, :8], lens, jnp.arange(3))  # Too short to need scratch for splits.
             out = pa.paged_prefill(out, cache, *batch, backend=backend, layer=index)
-            return cache, pa.sparse_decode(out, cache, table, table, backend=backend, layer=index)
+            return cache, pa.sparse_decode(out, cache, table, table, backend=gathers, layer=index)
 
         return lax.scan(layer, cache, jnp.arange(3))
 

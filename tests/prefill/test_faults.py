@@ -8,7 +8,7 @@ import pytest
 import pallas_attn as pa
 from reference import Pool
 from tests.prefill.problems import make_prefill
-from tests.support.machine import compiled_backends, on_gpu
+from tests.support.machine import compiled_backends, on_gpu, runs_mosaic
 from tests.support.problems import (
     BF16,
     FP8,
@@ -129,6 +129,7 @@ def test_lengths_around_each_page_tile_and_block(backend, form, head_dim):
 
 
 @pytest.mark.gpu
+@runs_mosaic
 @pytest.mark.parametrize("head_dim", [64, 128])
 def test_packed_prompt_has_the_bits_of_itself_alone(head_dim):
     problem = make_prefill("packed", [3, 67, 1, 300], head_dim=head_dim, spare=0)

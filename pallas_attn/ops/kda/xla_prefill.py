@@ -24,6 +24,10 @@ from pallas_attn.parts import xla_states
 _MOST_CHUNKS = 64  # In a group.
 _MOST_ELEMENTS = 2**25  # In a group's chunks, counting a square state for each head of each.
 
+# XLA turns the scatter of a single state into a slice update. On a GPU, it then transposes the
+# whole pool to suit that state, and back.
+_FEWEST_STATES = 2
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class XlaKdaPrefillConfig:
@@ -125,7 +129,7 @@ def _run_group(
     which = jnp.cumsum(chunks.opens) - chunks.opens[0]
 
     def slots(among: jax.Array, where: jax.Array) -> jax.Array:
-        none = jnp.full(min(len(among), len(which)), -1)
+        none = jnp.full(max(min(len(among), len(which)), _FEWEST_STATES), -1)
         return none.at[which].max(jnp.where(where, among[chunks.request], -1))
 
     def keys_first(states: jax.Array) -> jax.Array:  # Its own inverse.
