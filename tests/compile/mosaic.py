@@ -112,14 +112,20 @@ def check(function, args, *, backend="mosaic", single_launch=False, may_spill=0)
 
 
 def scratch_faults():
-    """Holds KDA prefill of 32 heads to its bounds on temporary memory."""
+    """Holds KDA prefill of 32 heads to its bounds on temporary memory. The pool has 2048 MiB."""
     faults = []
-    for size, tokens, limit in ((1, 8192, 400), (954, 8192, 400), (1024, 2**19, 1024)):
+    for backend, size, tokens, limit in (
+        ("mosaic", 1, 8192, 400),
+        ("mosaic", 954, 8192, 400),
+        ("mosaic", 1024, 2**19, 1024),
+        ("xla", 1, 64, 100),
+    ):
         function, args = call_shapes.kda_prefill(size, tokens, (32, 32), (128, 128))
-        compiled, _ = compile_with_log(lower(function, args, "mosaic", donated=0))
+        compiled, _ = compile_with_log(lower(function, args, backend, donated=0))
         used = compiled.memory_analysis().temp_size_in_bytes / 2**20
-        print(f"KDA prefill of {size} requests, {tokens} tokens: {used:.0f} of {limit} MiB")
-        faults += [f"{tokens} tokens take too much memory"] * (used > limit)
+        call = f"KDA prefill in {backend} of {size} requests, {tokens} tokens"
+        print(f"{call}: {used:.0f} of {limit} MiB")
+        faults += [f"{call} takes too much memory"] * (used > limit)
     return faults
 
 

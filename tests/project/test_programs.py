@@ -18,7 +18,7 @@ from scripts import make_venv
 from tests.support.machine import BACKENDS, H100, ON_GPU
 
 
-@pytest.mark.timeout(600)  # On a GPU it compiles 50 programs, beside the other workers.
+@pytest.mark.timeout(600)  # On a GPU it compiles 100 programs, beside the other workers.
 def test_self_check_passes(monkeypatch, capsys):
     """The interpreters have time for the first few rows."""
     for family, count in (
