@@ -47,6 +47,7 @@ def test_decode_ctas_share_an_sm_only_if_there_are_too_few(kv_heads, ctas_that_f
 
 
 @pytest.mark.gpu
+@runs_mosaic
 @pytest.mark.parametrize("max_splits", [None, 4])
 @pytest.mark.parametrize("size", [257, 5000, 70000])
 def test_the_planner_is_one_launch(size, max_splits):
