@@ -1,4 +1,4 @@
-"""Records whole groups in bench/results. They compile together, which saves minutes."""
+"""Records whole groups in bench/results. One pool of processes compiles them all."""
 
 import argparse
 import itertools
