@@ -103,7 +103,7 @@ def bars() -> list[Race]:
 
 
 def _raced_rows() -> list[Row]:
-    return newest_rows([recorded(name) for name in _RACED_GROUPS if path(name).exists()])
+    return newest_rows([recorded(name) for name in _RACED_GROUPS])
 
 
 def newest_rows(runs: Sequence[dict[str, Any]]) -> list[Row]:
