@@ -38,6 +38,18 @@ def test_mosaic_folds_short_segments_to_the_right_result():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_kernel_gives_the_same_bits_across_one_segments_end(kernel, size):
+    """The drawn calls are too large for the sanitizer's racecheck."""
+    rng = np.random.default_rng(0)
+    sequences = make_sequences(rng, [2200, 2060], heads=(2, 1), sizes=(size, size), backend=kernel)
+    sequences.assert_right()
+    cache = sequences.cache(rng, 64)
+    sequences.in_chunks(rng, *cache, size=6, tokens=300)
+    sequences.decoded(rng, *cache, size=9, tokens=1)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("seed", range(16))
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_drawn_calls_give_the_same_bits(backend, seed):
