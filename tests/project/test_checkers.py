@@ -1,5 +1,6 @@
 """The checks that judge the library can themselves fail."""
 
+import inspect
 import time
 
 import jax
@@ -9,6 +10,7 @@ import pytest
 from jax.experimental import io_callback
 
 import reference
+from tests.sanitizer.findings import Finding, count_findings
 from tests.support.machine import H100, INTERPRETED, lower_for_hopper, needs_mosaic
 from tests.support.problems import BF16, make_problem
 
@@ -94,3 +96,42 @@ def test_interpreted_block_ends_only_after_its_warpgroups():
         ended.clear()
         block(np.int32(0)).block_until_ready()
         assert sorted(ended) == [0, 1, 2]
+
+
+def _hazard(write, read):
+    return f"""\
+========= Error: Potential RAW hazard detected at __shared__ 0x680 in block (0,0,0) :
+=========     Write Thread (160,0,0) at paged_decode_mosaic_gpu_kernel+0x240 in {write}
+=========     Read Thread (32,0,0) at paged_decode_mosaic_gpu_kernel+0x150 in {read}
+=========     Current Value : 0
+""".splitlines()
+
+
+def test_sanitizers_log_is_folded_and_nothing_unknown_is_dropped():
+    rest = """\
+========= Invalid __global__ read of size 4 bytes
+=========     at loop_fusion_3+0x80
+=========     by thread (108,0,0) in block (0,0,0)
+=========     and is 1 bytes after the nearest allocation at 0x7f469cbfde00 of size 36 bytes
+========= Error: Device not supported
+========= Target application returned an error
+========= ERROR SUMMARY: 4 errors"""
+    log = ["========= COMPUTE-SANITIZER", *_hazard("a.py:1", "b.py:2") * 2, *rest.splitlines()]
+    assert count_findings(log) == {
+        Finding("Error: Potential RAW hazard detected", ("a.py:1", "b.py:2")): 2,
+        Finding("Invalid __global__ read of size 4 bytes", ("loop_fusion_3",)): 1,
+        Finding("Error: Device not supported", ()): 1,
+    }
+
+
+@needs_mosaic
+def test_sanitizer_excuses_the_producers_race_on_bad_page_and_not_a_consumers():
+    from pallas_attn.parts.mosaic.pages import PageSource
+
+    producer, consumer = (
+        f"pages.py:{inspect.getsourcelines(method)[1] + 1}"
+        for method in (PageSource._load_share, PageSource._missed_a_page)
+    )
+    findings = count_findings(_hazard(producer, producer) + _hazard(producer, consumer))
+    assert [x.is_harmless for x in findings] == [True, False]
+    assert not Finding("Invalid __shared__ write of size 4 bytes", (producer,)).is_harmless
